@@ -1,0 +1,59 @@
+"""Learn something new without forgetting, by holding on to the weights that matter."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from limpet.estimators.base import Estimator
+    from limpet.estimators.diagonal_fisher import DiagonalFisher
+    from limpet.estimators.hessian_free import HessianFree
+    from limpet.estimators.identity import Identity
+    from limpet.estimators.kronecker_fisher import KroneckerFisher
+    from limpet.estimators.memory_aware import MemoryAware
+    from limpet.likelihoods import Bernoulli, Categorical, Gaussian
+    from limpet.measuring import importance
+    from limpet.penalty import Penalty
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Bernoulli",
+    "Categorical",
+    "DiagonalFisher",
+    "Estimator",
+    "Gaussian",
+    "HessianFree",
+    "Identity",
+    "KroneckerFisher",
+    "MemoryAware",
+    "Penalty",
+    "importance",
+]
+
+# Loaded on first use, so that `limpet --help` does not wait for torch.
+_HOMES = {
+    "Bernoulli": "likelihoods",
+    "Categorical": "likelihoods",
+    "DiagonalFisher": "estimators.diagonal_fisher",
+    "Estimator": "estimators.base",
+    "Gaussian": "likelihoods",
+    "HessianFree": "estimators.hessian_free",
+    "Identity": "estimators.identity",
+    "KroneckerFisher": "estimators.kronecker_fisher",
+    "MemoryAware": "estimators.memory_aware",
+    "Penalty": "penalty",
+    "importance": "measuring",
+}
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+if not TYPE_CHECKING:  # type checkers would otherwise accept any name
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'limpet' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"limpet.{_HOMES[name]}"), name)
+        return value
