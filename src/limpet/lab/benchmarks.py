@@ -1,0 +1,106 @@
+"""The benchmarks, each with its published protocol."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Benchmark:
+    summary: str
+    dataset: str
+    """A key of `limpet.lab.data.DATASETS`."""
+    network: str = "mlp"
+    """A key of `limpet.lab.models.NETWORKS`."""
+    scenario: Literal["task-incremental", "class-incremental", "domain-incremental"]
+    """Only in the first is the task known at test time, so that it picks the head."""
+    classes_per_task: int | None = None
+    """Without it, each task holds every class under its own permutation of the pixels."""
+    shuffle_classes: bool = False
+    protocol: Mapping[str, Any]
+    ewc_anchors: Literal["latest", "each"]
+    fisher_strength: float
+    """A guess at a good strength for the exact Fisher, from which the other guesses follow."""
+
+
+# van de Ven 2025, "On the Computation of the Fisher Information in Continual Learning".
+_SPLIT = {"tasks": 5, "steps": 2000, "restart_optimizer": False}
+# "Overcoming Catastrophic Forgetting via Hessian-free Curvature Estimates", 2019.
+_ONE_HEAD = {"epochs": 10, "hidden": (100, 100), "momentum": 0.5, "batch_size": 64}
+
+BENCHMARKS = {
+    "split-mnist": Benchmark(
+        summary="Five pairs of digits, one head a task",
+        dataset="mnist",
+        scenario="task-incremental",
+        classes_per_task=2,
+        shuffle_classes=True,
+        protocol={**_SPLIT, "hidden": (400, 400), "batch_size": 128},
+        ewc_anchors="latest",
+        fisher_strength=1e6,
+    ),
+    "split-cifar10": Benchmark(
+        summary="Five pairs of CIFAR-10 classes, one head a task, reduced ResNet-18",
+        dataset="cifar10",
+        network="resnet",
+        scenario="task-incremental",
+        classes_per_task=2,
+        shuffle_classes=True,
+        protocol={
+            **_SPLIT,
+            "hidden": (20, 40, 80, 160),
+            "batch_size": 256,
+            "curvature_batch_size": 256,
+            "score_unseen": False,
+        },
+        ewc_anchors="latest",
+        fisher_strength=1e3,
+    ),
+    "permuted-mnist": Benchmark(
+        summary="Fifty permutations of MNIST's pixels, one head",
+        dataset="mnist",
+        scenario="domain-incremental",
+        protocol={
+            **_ONE_HEAD,
+            "tasks": 50,
+            "train_classes": "all",
+            # Scoring all 2,500 cells in full would cost as much as three epochs a task.
+            "interim_examples": 1000,
+            "score_unseen": False,
+        },
+        ewc_anchors="each",
+        fisher_strength=3.0,
+    ),
+    "disjoint-mnist": Benchmark(
+        summary="Digits 0-4, then 5-9, one head",
+        dataset="mnist",
+        scenario="class-incremental",
+        classes_per_task=5,
+        protocol={**_ONE_HEAD, "tasks": 2, "batch_size": 250},
+        ewc_anchors="each",
+        fisher_strength=100.0,
+    ),
+    "single-head-mnist": Benchmark(
+        summary="Five pairs of digits, one head",
+        dataset="mnist",
+        scenario="class-incremental",
+        classes_per_task=2,
+        protocol={**_ONE_HEAD, "tasks": 5},
+        ewc_anchors="each",
+        fisher_strength=100.0,
+    ),
+    "permuted-digits": Benchmark(
+        summary="Ten permutations of scikit-learn's 8×8 digits, one head; needs no download",
+        dataset="digits",
+        scenario="domain-incremental",
+        protocol={
+            "tasks": 10,
+            "epochs": 20,
+            "hidden": (100, 100),
+            "batch_size": 32,
+            "train_classes": "all",
+        },
+        ewc_anchors="latest",
+        fisher_strength=10.0,
+    ),
+}

@@ -1,0 +1,94 @@
+"""The `limpet` command. Torch is imported only once a run starts."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from limpet.lab import terminal
+from limpet.lab.resolving import resolve
+from limpet.lab.running import run
+
+app = typer.Typer(
+    help="Compare ways of learning new tasks without forgetting the old ones.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.command("run")
+def run_benchmark(
+    benchmark: Annotated[str, Argument(help="One of those that `limpet list` shows.")],
+    method: Annotated[str, Option(help="One of those that `limpet list` shows.")] = "ewc-exact",
+    strength: Annotated[float | None, Option(help="Weight of the penalty.")] = None,
+    seed: Annotated[int | None, Option(help="Fixes the whole run. 0 unless given.")] = None,
+    tasks: Annotated[int | None, Option(help="Number of tasks.")] = None,
+    epochs: Annotated[int | None, Option(help="Passes over each task's data.")] = None,
+    steps: Annotated[int | None, Option(help="Steps a task, in place of epochs.")] = None,
+    hidden: Annotated[str | None, Option(help="Hidden widths, such as 100,100.")] = None,
+    train_classes: Annotated[
+        str | None, Option(metavar="current|all", help="Outputs in the training softmax.")
+    ] = None,
+    data_dir: Annotated[
+        Path | None, Option(envvar="LIMPET_DATA_DIR", help="Read data here; download none.")
+    ] = None,
+    device: Annotated[str, Option(help="A torch device, such as cuda:0.")] = "cpu",
+    as_json: Annotated[bool, Option("--json", help="Print the run's record alone.")] = False,
+    calibrate: Annotated[
+        bool, Option("--calibrate", help="Scale the curvature to the Fisher's trace.")
+    ] = False,
+    assignments: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="Any setting that `limpet list` shows."),
+    ] = None,
+) -> None:
+    """Run one method on one benchmark, by default with the published protocol."""
+    options = {
+        "strength": strength,
+        "seed": seed,
+        "tasks": tasks,
+        "epochs": epochs,
+        "steps": steps,
+        "hidden": hidden,
+        "train_classes": train_classes,
+        "calibrate": calibrate or None,
+    }
+    settings = resolve(benchmark, method, **_choices(options, assignments or []))
+    terminal.console(stderr=as_json).print(terminal.announcement(settings), soft_wrap=True)
+    with terminal.progress_bar(method) as progress:
+        record = run(settings, data_dir=data_dir, device=device, progress=progress)
+    if as_json:
+        print(json.dumps(record, allow_nan=False))
+    else:
+        terminal.show_record(record)
+
+
+@app.command("list")
+def list_choices() -> None:
+    """List the benchmarks, methods and settings."""
+    terminal.show_catalogue()
+
+
+def _choices(options: dict[str, Any], assignments: list[str]) -> dict[str, Any]:
+    choices = {key: value for key, value in options.items() if value is not None}
+    for assignment in assignments:
+        name, equals, value = assignment.partition("=")
+        if not equals:
+            raise ValueError(f"--set takes KEY=VALUE, such as rate=0.01; found {assignment!r}.")
+        key = name.strip().lower().replace("-", "_")
+        if options.get(key) is not None:
+            raise ValueError(f"{key} is given both as an option and with --set. Give it once.")
+        choices[key] = value
+    return choices
+
+
+def main() -> None:
+    try:
+        app()
+    except (ValueError, OSError) as error:
+        terminal.console(stderr=True).print(f"Error: {error}", style="red", soft_wrap=True)
+        sys.exit(1)

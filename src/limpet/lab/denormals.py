@@ -1,0 +1,30 @@
+"""Computing with denormal numbers flushed to zero.
+
+The moments of a dead unit decay into the denormal range, where many CPUs are several times slower.
+The switch belongs to a thread, and OpenMP's workers copy it only when they start. A fresh thread
+gets fresh workers: all of them flush, and the caller's own are left as they were.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from threading import Event
+from typing import TypeVar
+
+import torch
+
+Result = TypeVar("Result")
+
+
+def without_denormals(work: Callable[[Callable[[], None]], Result]) -> Result:
+    """Return `work(heartbeat)`. It must call `heartbeat` often, which ends it after a Ctrl-C."""
+    abandoned = Event()
+
+    def heartbeat() -> None:
+        if abandoned.is_set():
+            raise CancelledError
+
+    with ThreadPoolExecutor(1, initializer=torch.set_flush_denormal, initargs=(True,)) as thread:
+        try:
+            return thread.submit(work, heartbeat).result()
+        finally:
+            abandoned.set()

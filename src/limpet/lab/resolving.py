@@ -1,0 +1,71 @@
+"""From a user's few choices to a run's complete settings."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from limpet.lab.benchmarks import BENCHMARKS
+from limpet.lab.methods import METHODS
+from limpet.lab.settings import PENALTY_KEYS, Settings, read_setting
+from limpet.lab.tuning import tuned_settings
+from limpet.lab.values import unknown
+
+
+def resolve(benchmark: str, method: str, /, **choices: Any) -> Settings:
+    """Lay the method's settings, the tuned ones and `choices` over the benchmark's protocol.
+
+    Values may be text, as on a command line. A method without a penalty drops the penalty's
+    settings, so that one list of strengths can serve every method of a comparison.
+    """
+    if benchmark not in BENCHMARKS:
+        raise unknown("benchmark", benchmark, BENCHMARKS)
+    if method not in METHODS:
+        raise unknown("method", method, METHODS)
+    given = {key: read_setting(key, value) for key, value in choices.items()}
+    for key in given.keys() & {"benchmark", "method"}:
+        raise ValueError(f"The {key} has an argument of its own: it can't be among the settings.")
+    published, recipe = BENCHMARKS[benchmark], METHODS[method]
+
+    settings = Settings(benchmark=benchmark, method=method, **published.protocol)
+    if recipe.is_ewc:
+        settings = replace(settings, anchors=published.ewc_anchors)
+    settings = _overlay(settings, recipe.settings)
+    if recipe.estimator is None:
+        given = {key: value for key, value in given.items() if key not in PENALTY_KEYS}
+    tuned = tuned_settings(vars(settings), given)
+    settings = _overlay(_overlay(settings, tuned), given)
+    _check_combination(settings)
+
+    if recipe.estimator is None:
+        return replace(settings, strength_source=None)
+    if "strength" in given:
+        return replace(settings, strength_source="given")
+    if "strength" in tuned:
+        return replace(settings, strength_source="tuned")
+    guess = recipe.guess(published.fisher_strength)
+    if settings.calibrate and guess > 0:
+        guess = published.fisher_strength
+    return replace(settings, strength=guess, strength_source="guess")
+
+
+def _overlay(settings: Settings, layer: Mapping[str, Any]) -> Settings:
+    # Epochs and steps say the same thing, so a layer that sets one displaces the other.
+    sets_length = layer.get("epochs") or layer.get("steps")
+    displaced: dict[str, Any] = {"epochs": None, "steps": None} if sets_length else {}
+    return replace(settings, **{**displaced, **layer})
+
+
+def _check_combination(settings: Settings) -> None:
+    """Refuse now what would otherwise fail only after the first task's training."""
+    if METHODS[settings.method].reads_optimizer and settings.momentum == 0:
+        raise ValueError(f"{settings.method} reads the optimizer's momentum: set momentum above 0.")
+    layers = len(settings.hidden) + 1
+    if (
+        BENCHMARKS[settings.benchmark].network == "mlp"
+        and isinstance(settings.damping, tuple)
+        and len(settings.damping) != layers
+    ):
+        raise ValueError(
+            f"damping has {len(settings.damping)} numbers, but the network has {layers} layers. "
+            "Give one number, or one for each layer."
+        )

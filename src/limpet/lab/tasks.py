@@ -1,0 +1,124 @@
+"""Cutting a data set into a sequence of tasks."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from limpet.lab.benchmarks import Benchmark
+from limpet.lab.data.dataset import Dataset
+from limpet.lab.settings import Settings
+
+Batch = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Inputs and labels on the device.
+
+    Permuted tasks share one copy of the inputs, and apply their `pixel_order` when they are read.
+    """
+
+    inputs: Tensor
+    labels: Tensor
+    pixel_order: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def take(self, rows: Tensor | slice) -> Batch:
+        inputs = self.inputs[rows]
+        if self.pixel_order is not None:
+            inputs = inputs.flatten(1).index_select(1, self.pixel_order).view(inputs.shape)
+        return inputs, self.labels[rows]
+
+
+@dataclass(frozen=True)
+class Task:
+    """Every part is in random order, so that its first examples are a fair sample."""
+
+    train: Examples
+    validation: Examples
+    test: Examples
+    classes: tuple[int, ...]
+    """As the data set numbers them."""
+    outputs: slice
+    """The network's outputs that stand for these classes. Labels count all of the outputs."""
+
+
+def make_tasks(
+    dataset: Dataset, benchmark: Benchmark, settings: Settings, device: torch.device
+) -> list[Task]:
+    """The tasks of a run. They depend on the seed alone, so all methods meet the same ones."""
+    random = np.random.default_rng(settings.seed)
+    size = benchmark.classes_per_task
+    if size is None:
+        whole = _task(dataset, np.arange(dataset.classes), 0, settings, random, device)
+        pixels = dataset.train_inputs[0].size
+        orders = (torch.from_numpy(random.permutation(pixels)) for _ in range(settings.tasks))
+        return [_permuted(whole, order.to(device)) for order in orders]
+
+    if settings.tasks * size > dataset.classes:
+        raise ValueError(
+            f"{settings.benchmark} has only {dataset.classes // size} tasks, "
+            f"but tasks is {settings.tasks}. Ask for fewer."
+        )
+    classes = np.arange(dataset.classes)
+    if benchmark.shuffle_classes:
+        random.shuffle(classes)
+    return [
+        _task(dataset, classes[first : first + size], first, settings, random, device)
+        for first in range(0, settings.tasks * size, size)
+    ]
+
+
+def _task(
+    dataset: Dataset,
+    classes: NDArray[Any],
+    first_output: int,
+    settings: Settings,
+    random: np.random.Generator,
+    device: torch.device,
+) -> Task:
+    output_of = np.zeros(dataset.classes, np.int64)
+    output_of[classes] = first_output + np.arange(len(classes))
+
+    def examples(inputs: NDArray[Any], labels: NDArray[Any], rows: NDArray[Any]) -> Examples:
+        scaled = inputs[rows].astype(np.float32)
+        scaled -= dataset.centre
+        scaled /= dataset.scale
+        targets = output_of[labels[rows]]
+        return Examples(torch.from_numpy(scaled).to(device), torch.from_numpy(targets).to(device))
+
+    train = random.permutation(np.flatnonzero(np.isin(dataset.train_labels, classes)))
+    test = random.permutation(np.flatnonzero(np.isin(dataset.test_labels, classes)))
+    if len(train) == 0 or len(test) == 0:
+        raise ValueError(
+            f"The data has {len(train)} training and {len(test)} test examples of the classes "
+            f"{classes.tolist()}. A task needs some of both: use the complete data set."
+        )
+    held_out = round(settings.validation * len(train))
+    if settings.validation > 0 and not 0 < held_out < len(train):
+        raise ValueError(
+            f"validation={settings.validation} holds out {held_out} of a task's {len(train)} "
+            "examples. Choose a fraction that leaves some on both sides."
+        )
+    return Task(
+        train=examples(dataset.train_inputs, dataset.train_labels, train[held_out:]),
+        validation=examples(dataset.train_inputs, dataset.train_labels, train[:held_out]),
+        test=examples(dataset.test_inputs, dataset.test_labels, test),
+        classes=tuple(classes.tolist()),
+        outputs=slice(first_output, first_output + len(classes)),
+    )
+
+
+def _permuted(task: Task, pixel_order: Tensor) -> Task:
+    return replace(
+        task,
+        train=replace(task.train, pixel_order=pixel_order),
+        validation=replace(task.validation, pixel_order=pixel_order),
+        test=replace(task.test, pixel_order=pixel_order),
+    )

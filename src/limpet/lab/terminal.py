@@ -1,0 +1,124 @@
+"""What the command line shows."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import Progress
+from rich.table import Table
+
+from limpet.lab.benchmarks import BENCHMARKS
+from limpet.lab.methods import METHODS
+from limpet.lab.records import Record
+from limpet.lab.settings import MEANINGS, Settings
+
+_LARGEST_MATRIX = 10
+_SOURCES = {
+    "given": "as given",
+    "tuned": "tuned on validation data",
+    "guess": "a guess, not tuned for this run: try others with --strength",
+}
+_SCENARIOS = {
+    "task-incremental": "the task is known at test time",
+    "domain-incremental": "one head, no task given at test time",
+    "class-incremental": "one head, tested over all classes with no task given",
+}
+
+
+def console(*, stderr: bool = False) -> Console:
+    # Without markup, brackets in a user's path or value stay as they were typed.
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[float], None]]:
+    """A bar on standard error, if that is a terminal."""
+    errors = console(stderr=True)
+    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bars:
+        bar = bars.add_task(label, total=1.0)
+        yield lambda done: bars.update(bar, completed=done)
+
+
+def announcement(settings: Settings) -> str:
+    scenario = BENCHMARKS[settings.benchmark].scenario
+    lines = [
+        f"{settings.benchmark} with {settings.method}, seed {settings.seed}",
+        f"Scenario: {scenario} ({_SCENARIOS[scenario]})",
+        f"Training softmax: {settings.train_classes} classes",
+    ]
+    if settings.strength_source is not None:
+        lines.append(f"Strength: {settings.strength:g} ({_SOURCES[settings.strength_source]})")
+    return "\n".join(lines)
+
+
+def show_catalogue() -> None:
+    benchmarks = _table("Benchmark", "Scenario", "Tasks")
+    for name, benchmark in BENCHMARKS.items():
+        benchmarks.add_row(name, benchmark.scenario, benchmark.summary)
+    methods = _table("Method", "What it does")
+    for name, method in METHODS.items():
+        methods.add_row(name, method.summary)
+    settings = _table("Setting (--set KEY=VALUE)", "Meaning")
+    for key, meaning in MEANINGS.items():
+        if key not in ("benchmark", "method"):
+            settings.add_row(key, meaning)
+    console().print(benchmarks, methods, settings)
+
+
+def show_record(record: Record) -> None:
+    out = console()
+    if record["accuracy"]:
+        out.print(_accuracy_table(record))
+    out.print(summary_table([record]))
+    if record.get("final_validation_accuracy") is not None:
+        out.print(f"Final validation accuracy: {record['final_validation_accuracy']:.2f}%")
+    if record["curvature"]:
+        out.print(f"Curvature: {record['curvature']}")
+    settings = record["settings"]
+    if record["scenario"] == "class-incremental" and settings["tasks"] > 1:
+        out.print(
+            f"A network that knows only its last task scores about {100 / settings['tasks']:.0f}% "
+            "in this scenario. Compare with --method none."
+        )
+    for warning in record["warnings"]:
+        out.print(f"Warning: {warning}", style="yellow")
+    if record["divergence"]:
+        out.print(f"Diverged. {record['divergence']} Lower the strength or the rate.", style="red")
+
+
+def summary_table(records: Sequence[Record]) -> Table:
+    table = _table("Method", "Final %", "Mean %", "Forgetting", "State", "Seconds", numeric=True)
+    for record in records:
+        scores = (record[key] for key in ("final_accuracy", "mean_accuracy", "forgetting"))
+        table.add_row(
+            record["settings"]["method"],
+            *("diverged" if score is None else f"{score:.2f}" for score in scores),
+            decimal(record["state_bytes"]),
+            f"{record['seconds']['total']:.1f}",
+        )
+    return table
+
+
+def _accuracy_table(record: Record) -> Table:
+    accuracy, tasks = record["accuracy"], record["settings"]["tasks"]
+    if tasks > _LARGEST_MATRIX:
+        table = _table("Task", "Just trained, %", f"After task {len(accuracy)}, %", numeric=True)
+        for task, row in enumerate(accuracy):
+            table.add_row(str(task + 1), f"{row[task]:.1f}", f"{accuracy[-1][task]:.1f}")
+        return table
+    table = _table("After", *(str(task + 1) for task in range(tasks)), numeric=True)
+    table.title = "Test accuracy on each task, %"
+    table.collapse_padding = True
+    for trained, row in enumerate(accuracy):
+        table.add_row(f"task {trained + 1}", *(f"{cell:.1f}" for cell in row[: trained + 1]))
+    return table
+
+
+def _table(first: str, *others: str, numeric: bool = False) -> Table:
+    table = Table(box=box.SIMPLE_HEAD)
+    table.add_column(first, no_wrap=True)
+    for heading in others:
+        table.add_column(heading, justify="right" if numeric else "left")
+    return table

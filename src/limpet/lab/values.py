@@ -1,0 +1,101 @@
+"""Readers of one setting's value, as Python, TOML or JSON holds it or as a user types it.
+
+Each returns the value in its one canonical form, or raises `ValueError` with what it expected.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from difflib import get_close_matches
+from typing import Any
+
+Reader = Callable[[Any], Any]
+
+
+def unknown(what: str, name: str, known: Iterable[str]) -> ValueError:
+    """The error for a name that is not among the known ones."""
+    known = list(known)
+    nearest = get_close_matches(name.lower(), known, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return ValueError(f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(known)}.")
+
+
+def number(expected: str, accepts: Callable[[float], bool]) -> Reader:
+    def read(value: Any) -> float:
+        try:
+            result = float(value)
+        except (TypeError, ValueError, OverflowError):
+            raise ValueError(expected) from None
+        if isinstance(value, bool) or not math.isfinite(result) or not accepts(result):
+            raise ValueError(expected)
+        return result
+
+    return read
+
+
+def whole(least: int = 1, most: int = 10**9) -> Reader:
+    read = number(
+        f"a whole number from {least} to {most:,}",
+        lambda value: value.is_integer() and least <= value <= most,
+    )
+    return lambda value: int(read(value))
+
+
+positive = number("a number above 0", lambda value: value > 0)
+non_negative = number("a number, 0 or more", lambda value: value >= 0)
+fraction = number("a number from 0 to below 1", lambda value: 0 <= value < 1)
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError("a name")
+    return value
+
+
+def choice(*options: str) -> Reader:
+    def read(value: Any) -> str:
+        word = str(value).strip().lower()
+        if word not in options:
+            raise ValueError(f"one of {', '.join(options)}")
+        return word
+
+    return read
+
+
+def flag(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "1", "false", "no", "0"):
+        raise ValueError("true or false")
+    return word in ("true", "yes", "1")
+
+
+def optional(reader: Reader) -> Reader:
+    def read(value: Any) -> Any:
+        if str(value).strip().lower() == "none":  # TOML has no null
+            return None
+        try:
+            return reader(value)
+        except ValueError as error:
+            raise ValueError(f"{error}, or none") from None
+
+    return read
+
+
+def several(reader: Reader) -> Reader:
+    def read(value: Any) -> tuple[Any, ...]:
+        items = value.split(",") if isinstance(value, str) else value
+        if not isinstance(items, list | tuple):
+            items = [items]
+        try:
+            return tuple(reader(item) for item in items)
+        except ValueError as error:
+            raise ValueError(f"{error}, or several with commas between them") from None
+
+    return read
+
+
+def one_or_several(reader: Reader) -> Reader:
+    def read(value: Any) -> Any:
+        items = several(reader)(value)
+        return items[0] if len(items) == 1 else items
+
+    return read
