@@ -20,6 +20,16 @@ app = typer.Typer(
 )
 
 
+@app.command()
+def demo(
+    out: Annotated[Path, Option(help="Folder for report.html.")] = Path("limpet-demo"),
+) -> None:
+    """Show forgetting with and without a penalty, offline and in under a minute."""
+    from limpet.lab.demo import run_demo  # matplotlib would slow `--help` down
+
+    run_demo(out)
+
+
 @app.command("run")
 def run_benchmark(
     benchmark: Annotated[str, Argument(help="One of those that `limpet list` shows.")],

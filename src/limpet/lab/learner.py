@@ -19,8 +19,9 @@ from limpet.lab.synaptic_intelligence import PathIntegral
 from limpet.lab.tasks import Batch
 
 _SECONDS_BETWEEN_REPORTS = 0.25
-# The library's other refusals are about the model or the settings, and stay errors.
-_BLOWN_UP = re.compile(r"finite|\bNaN\b", re.IGNORECASE)
+# How the library refuses a network that has overflowed or died. Its other refusals are about the
+# model or the settings, and stay errors.
+_BLOWN_UP = re.compile("NaN or infinity|momentum is zero|cannot be calibrated")
 
 
 class Learner:

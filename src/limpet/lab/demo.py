@@ -1,0 +1,49 @@
+"""`limpet demo`: forgetting with and without a penalty, offline and in seconds."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from limpet.lab import terminal
+from limpet.lab.figures import accuracy_matrices, accuracy_over_tasks, data_url
+from limpet.lab.pages import render
+from limpet.lab.records import Record
+from limpet.lab.resolving import resolve
+from limpet.lab.running import run
+
+BENCHMARK = "permuted-digits"
+LABELS = {"none": "No penalty", "ewc-exact": "EWC", "kronecker-merged": "Merged Kronecker"}
+
+
+def run_demo(out: Path) -> None:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise OSError(
+            f"Could not make the folder {out} ({error.strerror}). Choose another with --out."
+        ) from error
+    console = terminal.console()
+    console.print(
+        "One network learns to read digits ten times over, each time with the pixels in a new "
+        "order, and never sees an old task again."
+    )
+    records = {}
+    for method, label in LABELS.items():
+        with terminal.progress_bar(label) as progress:
+            records[label] = run(resolve(BENCHMARK, method), progress=progress)
+    console.print(terminal.summary_table(list(records.values())))
+    console.print(
+        "Final: accuracy over all ten tasks at the end. Mean: its average along the way.\n"
+        "Forgetting: the points that a task lost after it was learned."
+    )
+    report = out / "report.html"
+    report.write_text(demo_page(records), encoding="utf-8")
+    console.print(f"Plots: {report}", soft_wrap=True)
+
+
+def demo_page(records: Mapping[str, Record]) -> str:
+    return render(
+        "demo.html",
+        records=records,
+        curves=data_url(accuracy_over_tasks(records)),
+        matrices=data_url(accuracy_matrices(records)),
+    )
