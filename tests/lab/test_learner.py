@@ -1,0 +1,123 @@
+from copy import deepcopy
+
+import pytest
+import torch
+from torch.nn.functional import cross_entropy
+
+import limpet
+from limpet.lab import resolve
+from limpet.lab.divergence import Diverged
+from limpet.lab.heads import ALL_OUTPUTS, mean_loss
+from limpet.lab.learner import Learner
+from limpet.lab.models import mlp, reduced_resnet18
+from limpet.lab.optimizers import OPTIMIZERS, SCHEDULES
+
+STEPS = 6
+
+
+@pytest.fixture
+def model():
+    torch.manual_seed(0)
+    return mlp(4, [5], 3).double()
+
+
+def two_tasks():
+    return [(torch.randn(16, 4).double(), torch.randint(3, (16,))) for _ in range(2)]
+
+
+def learn(learner, data):
+    learner.train([data] * STEPS, STEPS, [ALL_OUTPUTS], lambda done: None)
+    learner.consolidate(data, ALL_OUTPUTS, torch.Generator(), lambda: None)
+
+
+def flat(tensors):
+    return torch.cat([tensor.detach().flatten() for tensor in tensors])
+
+
+@pytest.mark.parametrize("restart", [True, False])
+@pytest.mark.parametrize("name", ["adam", "sgd"])
+def test_training_equals_an_ordinary_loop(model, tuned, name, restart):
+    choices = {"rate": 0.05, "momentum": 0.5, "weight_decay": 0.01, "label_smoothing": 0.1}
+    choices |= {"optimizer": name, "restart_optimizer": restart, "schedule": "linear"}
+    twin = deepcopy(model)
+    learner = Learner(model, resolve("permuted-digits", "hf-momentum", strength=3, **choices))
+    penalty = limpet.Penalty(twin, limpet.HessianFree("momentum"), strength=3)
+    optimizer = (
+        torch.optim.Adam(twin.parameters(), betas=(0.5, 0.999), weight_decay=0.01)
+        if name == "adam"
+        else torch.optim.SGD(twin.parameters(), momentum=0.5, weight_decay=0.01)
+    )
+    for inputs, labels in two_tasks():
+        learn(learner, (inputs, labels))
+        if restart:
+            optimizer.state.clear()
+        for step in range(STEPS):
+            optimizer.param_groups[0]["lr"] = 0.05 * (1 - step / STEPS)
+            optimizer.zero_grad()
+            (cross_entropy(twin(inputs), labels, label_smoothing=0.1) + penalty()).backward()
+            optimizer.step()
+        penalty.consolidate([(inputs, labels)], optimizer=optimizer)
+    torch.testing.assert_close(flat(model.parameters()), flat(twin.parameters()))
+
+
+def test_sgd_without_momentum_follows_the_gradient():
+    weight = torch.ones(2, requires_grad=True)
+    weight.grad = torch.tensor([1.0, -2.0])
+    OPTIMIZERS["sgd"]([weight], resolve("permuted-digits", "none", momentum=0)).step(0.5)
+    assert (weight.tolist(), weight.grad) == ([0.5, 2.0], None)
+
+
+def test_synaptic_intelligence_follows_its_formula(model, tuned):
+    rate, strength, damping = 0.5, 0.3, 0.01
+    choices = {"optimizer": "sgd", "momentum": 0.9, "rate": rate, "si_damping": damping}
+    twin = deepcopy(model)
+    learner = Learner(model, resolve("permuted-digits", "si", strength=strength, **choices))
+    weights = flat(twin.parameters())
+    importance, clamped = torch.zeros_like(weights), False
+    for inputs, labels in two_tasks():
+        learn(learner, (inputs, labels))
+        start, integral, velocity = weights, 0, 0
+        for _ in range(STEPS):
+            torch.nn.utils.vector_to_parameters(weights, twin.parameters())
+            loss = cross_entropy(twin(inputs), labels)
+            gradient = flat(torch.autograd.grad(loss, list(twin.parameters())))
+            velocity = 0.9 * velocity + gradient + strength * importance * (weights - start)
+            weights = weights - rate * velocity
+            integral = integral + gradient * rate * velocity
+        clamped |= bool((integral < 0).any())
+        importance = importance + integral.clamp(min=0) / ((weights - start) ** 2 + damping)
+        found = learner.penalty.importance()
+        torch.testing.assert_close(flat(found[n] for n, _ in model.named_parameters()), importance)
+    assert clamped
+
+
+@pytest.mark.parametrize(("method", "weight"), [("ewc-exact", 1e308), ("hf-momentum", 0.0)])
+def test_a_network_that_overflows_or_stands_still_has_diverged(model, method, weight):
+    learner = Learner(model, resolve("permuted-digits", method))
+    for parameter in model.parameters():
+        parameter.data.fill_(weight)
+    with pytest.raises(Diverged):
+        learner.consolidate(two_tasks()[0], ALL_OUTPUTS, torch.Generator(), lambda: None)
+
+
+def test_each_example_is_judged_by_its_own_head():
+    outputs, labels = torch.randn(3, 5), torch.tensor([1, 4, 2])
+    expected = [
+        cross_entropy(logits, torch.tensor(label), label_smoothing=0.1)
+        for logits, label in ((outputs[0, :2], 1), (outputs[1, 2:], 2), (outputs[2, 2:], 0))
+    ]
+    found = mean_loss(outputs, labels, [slice(0, 2), slice(2, 5)], 0.1)
+    torch.testing.assert_close(found, sum(expected) / 3)
+
+
+def test_cosine_schedule():
+    assert [SCHEDULES["cosine"](done) for done in (0, 1 / 3, 1)] == pytest.approx([1, 0.75, 0])
+
+
+def test_the_reduced_resnet_has_its_known_size_and_runs_channels_last():
+    network = reduced_resnet18()
+    assert sum(parameter.numel() for parameter in network.parameters()) == 1_094_750
+    features = network[:-3](torch.randn(2, 3, 32, 32))
+    assert features.shape == (2, 160, 4, 4)
+    assert features.is_contiguous(memory_format=torch.channels_last)
+    assert features.min() < 0  # no ReLU before the pooling
