@@ -70,6 +70,7 @@ def test_sgd_without_momentum_follows_the_gradient():
 def test_synaptic_intelligence_follows_its_formula(model, tuned):
     rate, strength, damping = 0.5, 0.3, 0.01
     choices = {"optimizer": "sgd", "momentum": 0.9, "rate": rate, "si_damping": damping}
+    choices["weight_decay"] = 0.1  # moves some weights uphill, so that the clamp matters
     twin = deepcopy(model)
     learner = Learner(model, resolve("permuted-digits", "si", strength=strength, **choices))
     weights = flat(twin.parameters())
@@ -81,7 +82,8 @@ def test_synaptic_intelligence_follows_its_formula(model, tuned):
             torch.nn.utils.vector_to_parameters(weights, twin.parameters())
             loss = cross_entropy(twin(inputs), labels)
             gradient = flat(torch.autograd.grad(loss, list(twin.parameters())))
-            velocity = 0.9 * velocity + gradient + strength * importance * (weights - start)
+            pull = strength * importance * (weights - start) + 0.1 * weights
+            velocity = 0.9 * velocity + gradient + pull
             weights = weights - rate * velocity
             integral = integral + gradient * rate * velocity
         clamped |= bool((integral < 0).any())

@@ -24,6 +24,7 @@ def test_every_penalty_runs_and_changes_only_the_later_tasks(tuned, method, cali
     assert record["accuracy"][-1] != plain["accuracy"][-1]
     assert record["state_bytes"] > 0 == plain["state_bytes"]
     assert record["curvature"]
+    assert f"calibrate={calibrate}" in record["penalty"]
     assert json.loads(json.dumps(record, allow_nan=False)) == record
 
 

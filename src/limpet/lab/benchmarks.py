@@ -95,9 +95,10 @@ BENCHMARKS = {
         scenario="domain-incremental",
         protocol={
             "tasks": 10,
-            "epochs": 20,
+            "epochs": 10,
             "hidden": (100, 100),
-            "batch_size": 32,
+            "batch_size": 64,
+            "rate": 0.003,
             "train_classes": "all",
         },
         ewc_anchors="latest",

@@ -25,6 +25,7 @@ class Outcome:
     )
     state_bytes: int = 0
     curvature: str | None = None
+    penalty: str | None = None
     divergence: str | None = None
     warnings: list[str] = field(default_factory=list)
 
@@ -60,6 +61,7 @@ def make_record(
         "scenario": scenario,
         "classes": [list(each) for each in classes],
         "curvature": outcome.curvature,
+        "penalty": outcome.penalty,
         "warnings": outcome.warnings,
         "accuracy": outcome.accuracy,
         "final_accuracy": averages[-1] if finished else None,

@@ -76,7 +76,6 @@ def learn_sequence(
         if learner.penalty is not None and index < len(tasks) - 1:
             with timed("curvature"):
                 learner.consolidate(data, heads[0], curvature_draws, heartbeat)
-            outcome.state_bytes = learner.penalty.state_bytes
         report(1.0)
 
     def learn_all(heartbeat: Callable[[], None]) -> None:
@@ -91,4 +90,7 @@ def learn_sequence(
         warnings.simplefilter("always", UserWarning)
         without_denormals(learn_all)
     outcome.warnings = list(dict.fromkeys(str(warning.message) for warning in caught))
+    if learner.penalty is not None:
+        outcome.state_bytes = learner.penalty.state_bytes
+        outcome.penalty = learner.penalty.describe()
     return outcome
