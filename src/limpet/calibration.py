@@ -1,0 +1,58 @@
+"""Scaling an estimate to the trace of the true Fisher, so that strengths carry over."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+
+from limpet.curvature import Curvature
+from limpet.data.batches import Batch, take
+from limpet.data.subsets import Reservoir
+from limpet.estimators.diagonal_fisher import DiagonalFisher
+from limpet.task import Task
+
+EXAMPLES = 2048
+# With more outputs than this, one sampled pass gives the trace, also without bias.
+_MOST_EXACT_PASSES = 32
+
+
+class _Tapped:
+    """Shows the first pass over the data to a reservoir, for there may be no second."""
+
+    def __init__(self, task: Task, reservoir: Reservoir) -> None:
+        self._task = task
+        self._reservoir = reservoir
+        self.read = False
+
+    def __iter__(self) -> Iterator[Batch]:
+        first, self.read = not self.read, True
+        for batch, _ in self._task.batches():
+            if first:
+                self._reservoir.offer(batch)
+            yield batch
+
+
+def calibrated(measure: Callable[[Task], Curvature], task: Task) -> Curvature:
+    """What `measure` returns, scaled so that its trace is the Fisher's."""
+    # Its own random stream, so that calibrating changes nothing but the scale.
+    generator = torch.Generator().manual_seed(task.generator.initial_seed() + 1)
+    reservoir = Reservoir(EXAMPLES, generator)
+    tapped = _Tapped(task, reservoir)
+    curvature = measure(replace(task, source=tapped))
+    if not tapped.read:
+        deque(tapped, maxlen=0)
+
+    batches = reservoir.batches()
+    subset = replace(task, source=batches, generator=generator)
+    passes = subset.distribution(take(batches[0], slice(4))).exact_passes
+    kind = "exact" if passes <= _MOST_EXACT_PASSES else "sample"
+    fisher = DiagonalFisher(kind).estimate(subset)
+    own, wanted = curvature.trace(), fisher.trace()
+    if not (own > 0 and 0 < wanted < float("inf")):
+        raise ValueError(
+            f"The curvature cannot be calibrated: its trace is {own:g} and the Fisher's is "
+            f"{wanted:g}. Check the model and the data, or pass calibrate=False."
+        )
+    summary = f"{curvature.summary}; scaled by {wanted / own:.4g} to the trace of the {kind} Fisher"
+    return replace(curvature.scaled(wanted / own), summary=summary)

@@ -1,0 +1,1 @@
+"""From the user's batches to the model's outputs."""

@@ -1,0 +1,57 @@
+"""A uniform subset of a stream of batches, drawn in one pass and in flat memory."""
+
+import torch
+from torch import Tensor
+
+from limpet.data.batches import Batch, can_join, count_examples, join, take
+
+
+class Reservoir:
+    """Gives each example a random key and keeps those with the smallest keys.
+
+    That is a uniform draw without replacement, however the stream is sorted or cut into batches.
+    """
+
+    def __init__(self, size: int, generator: torch.Generator) -> None:
+        self._size = size
+        self._generator = generator
+        self._pieces: list[tuple[Tensor, Batch]] = []
+        self._held = 0
+        self._largest_key = 1.0
+        self._largest_batch = 0
+
+    def offer(self, batch: Batch) -> None:
+        count = count_examples(batch)
+        self._largest_batch = max(self._largest_batch, count)
+        keys = torch.rand(count, generator=self._generator, dtype=torch.float64, device="cpu")
+        self._keep(keys, batch)
+        if self._held > 2 * self._size:
+            self._prune()
+
+    def batches(self) -> list[Batch]:
+        """The subset in the stream's order, in batches no larger than the stream's own."""
+        self._prune()
+        runs: list[list[Batch]] = []
+        room = 0
+        for keys, piece in self._pieces:
+            if len(keys) > room or not can_join(runs[-1][0], piece):
+                runs.append([])
+                room = self._largest_batch
+            runs[-1].append(piece)
+            room -= len(keys)
+        return [join(run) if len(run) > 1 else run[0] for run in runs]
+
+    def _keep(self, keys: Tensor, batch: Batch) -> None:
+        chosen = (keys <= self._largest_key).nonzero().flatten()
+        if len(chosen):
+            self._pieces.append((keys[chosen], take(batch, chosen)))
+            self._held += len(chosen)
+
+    def _prune(self) -> None:
+        if self._held <= self._size:
+            return
+        pieces, self._pieces, self._held = self._pieces, [], 0
+        all_keys = torch.cat([keys for keys, _ in pieces])
+        self._largest_key = float(all_keys.kthvalue(self._size).values)
+        for keys, piece in pieces:
+            self._keep(keys, piece)

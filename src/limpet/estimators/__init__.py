@@ -1,0 +1,1 @@
+"""Frozen, stateless recipes for measuring a task's curvature."""

@@ -1,0 +1,54 @@
+"""What every estimator provides."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from limpet.arguments import check_count
+from limpet.curvature import Curvature
+from limpet.task import Task
+
+
+class Estimator(ABC):
+    """A recipe for measuring curvature. It holds no state, so penalties can share one."""
+
+    @abstractmethod
+    def estimate(self, task: Task) -> Curvature:
+        """Measure one task. `Penalty` and `importance` call this."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """How the curvature is computed, in words that can go into a paper."""
+
+    def meaning(self) -> dict[str, Any]:
+        """The settings that a saved penalty must share with the one that loads it."""
+        return {}
+
+    def _check_counts(self, *names: str) -> None:
+        for name in names:
+            if name != "max_examples" or getattr(self, name) is not None:
+                object.__setattr__(self, name, check_count(name, getattr(self, name)))
+
+
+def require_estimator(estimator: Any) -> None:
+    if not isinstance(estimator, Estimator):
+        raise TypeError(
+            f"`estimator` must be an instance such as limpet.DiagonalFisher(), but got "
+            f"{estimator!r}."
+        )
+
+
+def describe_examples(max_examples: int | None) -> str:
+    if max_examples is None:
+        return "all examples of the task"
+    return f"up to {max_examples:,} examples drawn uniformly without replacement from the task"
+
+
+def summarise(examples: int, task: Task) -> str:
+    return f"{examples:,} examples, {task.likelihood}"
+
+
+LABELS_OF_KIND = {
+    "exact": "the expectation over labels computed exactly under the model's own predictions",
+    "sample": "one label for each prediction sampled from the model's own predictions",
+    "empirical": "the true labels (the empirical Fisher)",
+}

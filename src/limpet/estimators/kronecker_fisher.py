@@ -1,0 +1,75 @@
+"""The Kronecker-factored Fisher information."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from limpet.arguments import check_choice
+from limpet.curvature import Curvature
+from limpet.estimators.base import LABELS_OF_KIND, Estimator, describe_examples, summarise
+from limpet.gradients.engine import accumulate
+from limpet.gradients.kronecker_sums import KroneckerSums
+from limpet.state.merging import MERGE_IN_WORDS
+from limpet.task import Task
+
+
+@dataclass(frozen=True)
+class KroneckerFisher(Estimator):
+    """The Fisher of each linear or convolutional layer as `G ⊗ A`, for online Laplace.
+
+    With the bias as one more input, N examples and P positions an example, `A = Σ a aᵀ / (N·P)`
+    and `G = Σ δ δᵀ / N`. A change Δ of the layer costs `tr(Δᵀ G Δ A)`. Parameters that cannot be
+    factored get the diagonal Fisher, and `Penalty.describe` says which.
+
+    Args:
+        kind: `"exact"`, `"sample"` or `"empirical"`, as in `DiagonalFisher`.
+        max_examples: Use this many examples, drawn uniformly without replacement from all the data.
+        merge: Keep a single term near the sum of the tasks' terms, so that time and memory do not
+            grow with the tasks. It needs `anchors="latest"`.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 3)
+        >>> penalty = limpet.Penalty(model, limpet.KroneckerFisher(merge=True), strength=3.0)
+
+    Reference: Ritter, Botev and Barber, "Online structured Laplace approximations for overcoming
+    catastrophic forgetting", 2018.
+    """
+
+    kind: str = "exact"
+    _: KW_ONLY
+    max_examples: int | None = None
+    merge: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("kind", self.kind, list(LABELS_OF_KIND))
+        check_choice("merge", self.merge, [False, True])
+        self._check_counts("max_examples")
+
+    def estimate(self, task: Task) -> Curvature:
+        task = task.subset(self.max_examples)
+        sums = KroneckerSums(task.parameters)
+        tally = accumulate(task, self.kind, sums)
+        treatments = {
+            name: f"diagonal Fisher, since {sums.unfactored[name]}; {treatment}"
+            if name in sums.unfactored
+            else f"Kronecker factors; {treatment}"
+            for name, treatment in tally.treatments.items()
+        }
+        return Curvature(
+            sums.diagonal.means(tally.examples),
+            treatments,
+            summarise(tally.examples, task),
+            sums.factors(tally.examples),
+        )
+
+    def describe(self) -> str:
+        tasks = MERGE_IN_WORDS if self.merge else "One term is kept for each task."
+        return (
+            f"Kronecker-factored Fisher information ({self.kind}), on "
+            f"{describe_examples(self.max_examples)}, with {LABELS_OF_KIND[self.kind]}: for each "
+            "linear or convolutional layer, the second moment of its inputs (the bias as one more "
+            "input) times that of the gradients at its outputs. Other parameters get the diagonal "
+            f"Fisher. The model is in evaluation mode. {tasks}"
+        )
+
+    def meaning(self) -> dict[str, Any]:
+        return {"kind": self.kind, "merge": self.merge}

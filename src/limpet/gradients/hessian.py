@@ -1,0 +1,71 @@
+"""Exact Hessian-vector products of a task's mean loss, by double backward."""
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from limpet.data.batches import Batch
+from limpet.gradients.graph import Graph
+from limpet.precision import wide_dtype
+from limpet.task import Task
+
+Vector = dict[str, Tensor]
+
+
+def hessian_product(task: Task, vector: Vector) -> tuple[Vector, int, float]:
+    """H v for the parameters that the outputs use, the number of examples, and the mean loss."""
+    # A unit vector over millions of weights would underflow in float16.
+    scale = max(float(values.abs().max()) for values in vector.values() if values.numel())
+    scaled = {name: (values / scale).to(task.parameters[name]) for name, values in vector.items()}
+    total: Vector = {}
+    examples, loss = 0, 0.0
+    with sdpa_kernel(SDPBackend.MATH):  # fused attention has no double backward
+        for batch, size in task.batches():
+            loss += _add_batch(task, batch, scaled, total)
+            examples += size
+            task.progress.advance(size)
+    task.require_counted_targets()
+    return (
+        {n: values.mul_(scale / examples) for n, values in total.items()},
+        examples,
+        loss / examples,
+    )
+
+
+def _add_batch(task: Task, batch: Batch, vector: Vector, total: Vector) -> float:
+    loss = task.distribution(batch).loss()
+    Graph(loss).refuse_hidden_parameters()
+    parameters = task.parameters
+    first = torch.autograd.grad(loss, [*parameters.values()], create_graph=True, allow_unused=True)
+    gradients = {name: g for name, g in zip(parameters, first, strict=True) if g is not None}
+    for name in gradients.keys() - total.keys():
+        parameter = parameters[name]
+        total[name] = parameter.new_zeros(parameter.shape, dtype=wide_dtype(parameter))
+
+    curved = {name: g for name, g in gradients.items() if g.requires_grad and name in vector}
+    if curved:
+        # Autograd would skip these nodes, and their terms with them, without a word.
+        if any(node.name() == "torch::autograd::Error" for node in Graph(*curved.values()).nodes):
+            raise _no_second_derivative("a function is marked once_differentiable")
+        try:
+            products = torch.autograd.grad(
+                [gradient.to_dense() for gradient in curved.values()],
+                [parameters[name] for name in gradients],
+                [vector[name] for name in curved],
+                allow_unused=True,
+            )
+        except RuntimeError as error:
+            if isinstance(error, NotImplementedError) or "not implemented" in str(error):
+                raise _no_second_derivative(str(error).splitlines()[0]) from error
+            raise
+        for name, product in zip(gradients, products, strict=True):
+            if product is not None:
+                total[name] += product.to_dense()
+    return float(loss.detach())
+
+
+def _no_second_derivative(cause: str) -> ValueError:
+    return ValueError(
+        f"HessianFree needs second derivatives, and the model lacks one: {cause}. Leave the "
+        "parameters before that operation out with `parameters=`, or use DiagonalFisher."
+    )

@@ -1,0 +1,220 @@
+"""Sums of outer products for each layer that has Kronecker factors."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from limpet.curvature import Block, Factors
+from limpet.gradients.diagonal_sums import DiagonalSums, piece_size
+from limpet.gradients.engine import ChunkSums, Deltas
+from limpet.gradients.graph import RESHAPES, Graph, Node, operation, output_shape
+from limpet.gradients.planning import Plan
+from limpet.gradients.routes import Use
+from limpet.gradients.rules.base import Layout, Product
+from limpet.gradients.rules.convolution import Convolution
+from limpet.gradients.rules.elementwise import Shift
+from limpet.gradients.rules.linear import Linear
+from limpet.gradients.rules.normalisation import ChannelBias
+from limpet.likelihoods import Distribution
+
+WIDEST_SIDE = 8192
+_BAND = 192
+
+
+class _OuterProducts:
+    """Σ v vᵀ for each group. Only the upper bands are computed, which nearly halves the work."""
+
+    def __init__(self) -> None:
+        self._upper: Tensor | None = None
+
+    def add(self, vectors: Tensor) -> None:
+        """Take (examples, groups, vectors, width)."""
+        vectors = vectors.transpose(0, 1).flatten(1, 2)
+        width = vectors.shape[-1]
+        if self._upper is None:
+            self._upper = vectors.new_zeros(len(vectors), width, width)
+        band = _BAND if vectors.is_cpu else width
+        for start in range(0, width, band):
+            rows, columns = slice(start, start + band), slice(start, None)
+            self._upper[:, rows, columns] += vectors[..., rows].mT @ vectors[..., columns]
+
+    def total(self) -> Tensor | None:
+        return None if self._upper is None else self._upper.triu() + self._upper.triu(1).mT
+
+
+class _LayerSums:
+    def __init__(self, blocks: tuple[Block, ...], order: Tensor | None) -> None:
+        self.blocks = blocks
+        self._order = order
+        self.outputs = _OuterProducts()
+        self._inputs = _OuterProducts()
+        self._input_sum: Tensor | int = 0
+        self._count: Tensor | int = 0
+
+    def add_inputs(self, vectors: Tensor, present: Tensor | None) -> None:
+        if present is None:
+            self._count = self._count + vectors.shape[0] * vectors.shape[2]
+        else:
+            vectors = vectors.where(present[:, None, :, None], 0)
+            self._count = self._count + present.sum()
+        self._inputs.add(vectors)
+        self._input_sum = self._input_sum + vectors.sum((0, 2))
+
+    def factors(self, examples: int) -> Factors | None:
+        outputs, inputs, sums = self.outputs.total(), self._inputs.total(), self._input_sum
+        if outputs is None or inputs is None or not isinstance(sums, Tensor):
+            return None
+        count = torch.as_tensor(self._count).to(inputs).clamp_min(1)
+        if self._order is not None:
+            inputs, sums = inputs[:, self._order][:, :, self._order], sums[:, self._order]
+        if len(self.blocks) == 2:  # the bias is a column whose input is always one
+            last_row = torch.cat([sums, count.expand(len(sums), 1)], dim=1)
+            inputs = torch.cat([torch.cat([inputs, sums[..., None]], 2), last_row[:, None]], 1)
+        return Factors(self.blocks, outputs / examples, inputs / count)
+
+
+class KroneckerSums:
+    """Factors for the layers that have them, and the diagonal for every other parameter."""
+
+    def __init__(self, parameters: dict[str, Tensor]) -> None:
+        self.diagonal = DiagonalSums(parameters)
+        self.unfactored: dict[str, str] = {}
+        """Why a parameter gets the diagonal. Once it has, it always does."""
+        self._layers: dict[tuple[Block, ...], _LayerSums] = {}
+
+    def add_gradient(self, name: str, gradient: Tensor) -> None:
+        self.unfactored.setdefault(name, "it is on the general path")
+        self.diagonal.add_gradient(name, gradient)
+
+    def factors(self, examples: int) -> list[Factors]:
+        return [f for layer in self._layers.values() if (f := layer.factors(examples)) is not None]
+
+    def start(self, plan: Plan, distribution: Distribution) -> ChunkSums:
+        biases = {
+            node: name
+            for name, uses in plan.uses.items()
+            if name not in self.unfactored and (node := _biased_node(plan.graph, uses)) is not None
+        }
+        layers = []
+        for name, uses in plan.uses.items():
+            site = uses[0].site
+            if name in self.unfactored or not isinstance(site, Product):
+                continue
+            if reason := _why_unfactored(uses):
+                self.unfactored[name] = reason
+                continue
+            stored_inputs_first = isinstance(site, Linear) and not uses[0].transposed
+            blocks: tuple[Block, ...] = (Block(name, uses[0].shape, stored_inputs_first),)
+            if (bias := biases.get(site.node)) is not None:
+                blocks += (Block(bias, plan.uses[bias][0].shape),)
+            if blocks not in self._layers:
+                self._layers[blocks] = _LayerSums(blocks, site.input_order())
+            layers.append(_LayerChunk(self._layers[blocks], site, plan.layouts[site]))
+
+        factored = {block.name for layer in layers for block in layer.sums.blocks}
+        rest = [name for name in plan.uses if name not in factored]
+        for name in rest:
+            self.unfactored.setdefault(name, "it is not the weight or bias of a factored layer")
+        diagonal = self.diagonal.start(plan, distribution, rest)
+        return _ChunkSums(layers, diagonal, _counted_positions(distribution))
+
+
+def _why_unfactored(uses: list[Use]) -> str | None:
+    use, site = uses[0], uses[0].site
+    assert isinstance(site, Product)
+    if len(uses) > 1:
+        return "it is tied or used more than once"
+    if not use.plain:
+        return "it is transformed before its use"
+    if isinstance(site, Convolution) and site.transposed:
+        return "it belongs to a transposed convolution"
+    block = Block("", use.shape)
+    if max(block.shape[0] // site.groups, block.columns) > WIDEST_SIDE:
+        return f"a side is wider than {WIDEST_SIDE}, too wide to store"
+    return None
+
+
+def _biased_node(graph: Graph, uses: list[Use]) -> Node | None:
+    """The product that a parameter is the bias of, if that is its only use."""
+    use, site = uses[0], uses[0].site
+    if len(uses) > 1 or not use.plain or type(site) not in (Shift, ChannelBias):
+        return None
+    if operation(site.node) in ("Addmm", "Convolution"):
+        return site.node if use.shape == site.output_shape[1:2] else None
+    if operation(site.node) != "Add" or use.shape != site.output_shape[-1:]:
+        return None
+    # On inputs that are not contiguous, nn.Linear multiplies, reshapes and then adds.
+    source = site.node.next_functions[1 - site.slot][0]
+    while source is not None and len(graph.consumers[source]) == 1:
+        if operation(source) == "Mm":
+            unbroadcast = (math.prod(site.output_shape[:-1]), *use.shape) == output_shape(source)
+            return source if unbroadcast else None
+        if operation(source) not in RESHAPES:
+            break
+        source = source.next_functions[0][0]
+    return None
+
+
+def _counted_positions(distribution: Distribution) -> Tensor | None:
+    """False for padding and ignored targets, as (examples, positions); None if there are none."""
+    counted, input_mask = distribution.counted, distribution.prediction.input_mask
+    if input_mask is not None and input_mask.ndim == 2:
+        counted = input_mask.to(counted) & counted.any(1, keepdim=True)
+    return None if counted.all() else counted
+
+
+@dataclass
+class _LayerChunk:
+    sums: _LayerSums
+    site: Product
+    layout: Layout
+    reached: Tensor | None = None
+    """Which vectors any backward pass has reached, as (examples, vectors)."""
+
+    def add(self, delta: Tensor, track_reach: bool) -> None:
+        vectors = self.site.output_vectors(self.layout.by_example(delta))
+        self.sums.outputs.add(vectors)
+        if track_reach:
+            reached = vectors.any(3).any(1)
+            self.reached = reached if self.reached is None else self.reached | reached
+
+    def finish(self, counted: Tensor | None) -> None:
+        """Padding stays out of A. An uncounted position that later ones read is no padding."""
+        present = None
+        if counted is not None:
+            if self.reached is None:
+                return
+            counted = counted.to(self.reached.device)
+            if counted.shape[1] % self.reached.shape[1]:
+                counted = counted.any(1, keepdim=True)
+            else:  # the same positions, perhaps with several outputs each
+                counted = counted.view(*self.reached.shape, -1).any(2)
+            present = self.reached | counted
+        assert self.site.inputs is not None
+        inputs = self.layout.by_example(self.site.inputs)
+        # Pieces are larger than the diagonal's, since each must repay a pass over the factor.
+        step = 4 * piece_size(self.site.prepared_size * self.layout.positions, inputs)
+        for start in range(0, len(inputs), step):
+            piece = slice(start, start + step)
+            vectors = self.site.input_vectors(inputs[piece])
+            self.sums.add_inputs(vectors, None if present is None else present[piece])
+
+
+@dataclass
+class _ChunkSums:
+    layers: list[_LayerChunk]
+    diagonal: ChunkSums
+    counted: Tensor | None
+
+    def add(self, deltas: Deltas) -> None:
+        self.diagonal.add(deltas)
+        for layer in self.layers:
+            if layer.site.node in deltas:
+                layer.add(deltas[layer.site.node], track_reach=self.counted is not None)
+
+    def finish(self) -> None:
+        self.diagonal.finish()
+        for layer in self.layers:
+            layer.finish(self.counted)

@@ -1,0 +1,48 @@
+"""The table of fast rules, by operation and operand.
+
+Rules attach to the operations that really ran, not to module types, so a subclass, a hook or a
+functional call cannot mislead them.
+"""
+
+from limpet.gradients.graph import Node, operation
+from limpet.gradients.rules.base import Site
+from limpet.gradients.rules.convolution import Convolution
+from limpet.gradients.rules.elementwise import Divisor, Gain, Shift, Slope, Subtrahend
+from limpet.gradients.rules.embedding import Embedding
+from limpet.gradients.rules.linear import Linear
+from limpet.gradients.rules.normalisation import (
+    BatchNormScale,
+    ChannelBias,
+    GroupNormScale,
+    LayerNormBias,
+    LayerNormScale,
+    RMSNormScale,
+)
+
+RULES: dict[str, dict[int, type[Site]]] = {
+    "Addmm": {0: Shift, 2: Linear},
+    "Mm": {1: Linear},
+    "Convolution": {1: Convolution, 2: ChannelBias},
+    "NativeBatchNorm": {1: BatchNormScale, 2: ChannelBias},
+    "CudnnBatchNorm": {1: BatchNormScale, 2: ChannelBias},
+    "NativeGroupNorm": {1: GroupNormScale, 2: ChannelBias},
+    "NativeLayerNorm": {1: LayerNormScale, 2: LayerNormBias},
+    "FusedRmsNorm": {1: RMSNormScale},
+    "Embedding": {0: Embedding},
+    "Add": {0: Shift, 1: Shift},
+    "Sub": {0: Shift, 1: Subtrahend},
+    "Expand": {0: Shift},
+    "Mul": {0: Gain, 1: Gain},
+    "Div": {1: Divisor},
+    "PreluKernel": {1: Slope},
+}
+
+
+def site_at(node: Node, slot: int) -> Site | None:
+    """The rule for one operand of a node, if there is one."""
+    # Overloads, such as division with rounding, have other numbers and other formulas.
+    if not type(node).__name__.endswith("Backward0"):
+        return None
+    rule = RULES.get(operation(node), {}).get(slot)
+    site = None if rule is None else rule(node, slot)
+    return site if site is not None and site.applies else None

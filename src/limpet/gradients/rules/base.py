@@ -1,0 +1,99 @@
+"""What a fast rule provides."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
+
+from limpet.gradients.graph import Node, operand_shape, output_shape
+from limpet.precision import widen
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where the examples lie among a tensor's rows, read as (outer, examples, inner)."""
+
+    outer: int
+    examples: int
+    inner: int
+
+    @property
+    def positions(self) -> int:
+        return self.outer * self.inner
+
+    def by_example(self, rows: Tensor) -> Tensor:
+        """(rows, ...) as (examples, positions, ...)."""
+        grid = rows.unflatten(0, (self.outer, self.examples, self.inner))
+        return grid.transpose(0, 1).flatten(1, 2)
+
+
+class Site(ABC):
+    """One operand of one operation in the graph, with the formula for its gradient.
+
+    The operation's output is a stack of *rows*, and the operand's gradient is a sum of one term for
+    each row. If every row belongs to one example, summing an example's rows gives its gradient.
+    δ (`delta`) is the gradient at the operation's output.
+    """
+
+    name: str
+    passes_at_once = 1
+    """How many backward passes are worth holding back, to share the work of `prepare`."""
+
+    def __init__(self, node: Node, slot: int) -> None:
+        self.node = node
+        self.slot = slot
+        self.output_shape = output_shape(node)
+        self.operand_shape = operand_shape(node, slot)
+
+    @property
+    def applies(self) -> bool:
+        """False for options of the operation that the formula does not cover."""
+        return True
+
+    @property
+    def row_count(self) -> int:
+        return self.output_shape[0]
+
+    def rows(self, delta: Tensor) -> Tensor:
+        """δ with the rows on its first axis."""
+        return delta
+
+    @cached_property
+    def inputs(self) -> Tensor | None:
+        """What the formula needs from the forward pass, with the rows on its first axis."""
+        return None
+
+    def prepare(self, inputs: Tensor) -> Tensor:
+        """Work on the inputs of a few examples that all the backward passes share."""
+        return inputs
+
+    @property
+    def prepared_size(self) -> int:
+        """How many numbers `prepare` allocates for each row."""
+        return 0
+
+    @abstractmethod
+    def gradients(self, prepared: Tensor | None, delta: Tensor) -> Tensor:
+        """A new tensor (examples, *operand_shape), from (examples, positions, ...) arguments."""
+
+    def _saved(self, name: str) -> Tensor:
+        return widen(getattr(self.node, f"_saved_{name}").detach())
+
+
+class Product(Site):
+    """A site that multiplies a matrix of weights by vectors, and so has Kronecker factors."""
+
+    groups = 1
+
+    @abstractmethod
+    def input_vectors(self, inputs: Tensor) -> Tensor:
+        """(examples, groups, vectors, inputs), from inputs arranged by example."""
+
+    @abstractmethod
+    def output_vectors(self, delta: Tensor) -> Tensor:
+        """(examples, groups, vectors, outputs), from δ arranged by example."""
+
+    def input_order(self) -> Tensor | None:
+        """For each of the weight's columns, its place in an input vector, if they differ."""
+        return None

@@ -1,0 +1,100 @@
+"""Convolutions in one to three dimensions: grouped, dilated, strided and transposed."""
+
+import math
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from limpet.gradients.graph import Node
+from limpet.gradients.rules.base import Product
+
+
+class Convolution(Product):
+    """An example's gradient is Σ δ patchᵀ over the places of the kernel.
+
+    A transposed convolution is the same with the roles swapped: the patches are cut from δ.
+    """
+
+    name = "convolution"
+
+    def __init__(self, node: Node, slot: int) -> None:
+        super().__init__(node, slot)
+        self.groups = node._saved_groups
+        self.transposed = node._saved_transposed
+        self.kernel = self.operand_shape[2:]
+        self.passes_at_once = 1 if self.transposed else min(math.prod(self.kernel), 9)
+
+    @property
+    def applies(self) -> bool:
+        return len(self.output_shape) == len(self.operand_shape)
+
+    @cached_property
+    def inputs(self) -> Tensor:
+        return self._saved("input")
+
+    @property
+    def prepared_size(self) -> int:
+        places = self.inputs.shape[2:] if self.transposed else self.output_shape[2:]
+        return math.prod(places) * math.prod(self.operand_shape[1:]) * self.groups
+
+    def prepare(self, inputs: Tensor) -> Tensor:
+        return inputs if self.transposed else self.input_vectors(inputs)
+
+    def gradients(self, prepared: Tensor | None, delta: Tensor) -> Tensor:
+        assert prepared is not None
+        if self.transposed:
+            products = self.output_vectors(prepared).mT @ self._patches(delta, prepared.shape[3:])
+        else:
+            products = self.output_vectors(delta).mT @ prepared
+        return products.view(len(delta), self.operand_shape[0], *self.kernel, -1).movedim(-1, 2)
+
+    def input_vectors(self, inputs: Tensor) -> Tensor:
+        return self._patches(inputs, self.output_shape[2:])
+
+    def output_vectors(self, delta: Tensor) -> Tensor:
+        channels = delta.shape[2] // self.groups
+        return delta.transpose(1, 2).reshape(len(delta), self.groups, channels, -1).mT
+
+    def input_order(self) -> Tensor:
+        channels = self.operand_shape[1]
+        return torch.arange(math.prod(self.operand_shape[1:])).view(-1, channels).T.flatten()
+
+    def _patches(self, images: Tensor, places: tuple[int, ...]) -> Tensor:
+        """(examples, frames, channels, *size) as (examples, groups, places, kernel × channels).
+
+        Channels go last so that the one copy moves long runs: F.unfold is several times slower.
+        """
+        axes = len(self.kernel)
+        padding, stride, dilation = (
+            values * axes if len(values) == 1 else values
+            for values in (
+                self.node._saved_padding,
+                self.node._saved_stride,
+                self.node._saved_dilation,
+            )
+        )
+        # Output padding can put a transposed convolution's last window past the usual border.
+        border = [0, 0]
+        for axis in reversed(range(axes)):
+            reach = (places[axis] - 1) * stride[axis] + (self.kernel[axis] - 1) * dilation[axis] + 1
+            border += [padding[axis], max(0, reach - padding[axis] - images.shape[3 + axis])]
+        images = images.movedim(2, -1)
+        padded = (F.pad(images, border) if any(border) else images).contiguous()
+
+        examples, frames = padded.shape[:2]
+        channels = padded.shape[-1] // self.groups
+        steps = padded.stride()[2:-1]
+        windows = padded.as_strided(
+            (examples, self.groups, frames, *places, *self.kernel, channels),
+            (
+                padded.stride(0),
+                channels,
+                padded.stride(1),
+                *(step * jump for step, jump in zip(steps, stride, strict=True)),
+                *(step * jump for step, jump in zip(steps, dilation, strict=True)),
+                1,
+            ),
+        )
+        return windows.reshape(examples, self.groups, -1, math.prod(self.kernel) * channels)

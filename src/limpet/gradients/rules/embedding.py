@@ -1,0 +1,52 @@
+"""Table look-ups."""
+
+import math
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from limpet.gradients.rules.base import Site
+
+
+class Embedding(Site):
+    """An example's gradient for a token is the sum of δ over the places where it has that token."""
+
+    name = "embedding"
+
+    @property
+    def applies(self) -> bool:
+        return not self.node._saved_scale_grad_by_freq  # that counts tokens across the batch
+
+    @property
+    def row_count(self) -> int:
+        return math.prod(self.output_shape[:-1])
+
+    @cached_property
+    def inputs(self) -> Tensor:
+        return self.node._saved_indices.flatten().long()
+
+    def rows(self, delta: Tensor) -> Tensor:
+        delta = delta.reshape(-1, self.output_shape[-1])
+        padding = self.node._saved_padding_idx  # −1 for none, which may come back unsigned
+        if 0 <= padding < self.operand_shape[0]:
+            return delta.masked_fill((self.inputs == padding).unsqueeze(1), 0)
+        return delta
+
+    def gradients(self, prepared: Tensor | None, delta: Tensor) -> Tensor:
+        assert prepared is not None
+        return self.add_to(delta.new_zeros(len(delta), *self.operand_shape), prepared, delta)
+
+    def add_to(self, tables: Tensor, tokens: Tensor, delta: Tensor) -> Tensor:
+        """Add to one table for each example, in place."""
+        return tables.scatter_add_(1, tokens.unsqueeze(-1).expand_as(delta), delta)
+
+    def sparse_gradients(self, tokens: Tensor, delta: Tensor) -> tuple[Tensor, Tensor]:
+        """Tokens and gradients, with an example's whole gradient for a token in a single row.
+
+        Its other rows for that token are zero: dropping them would synchronise with the GPU.
+        """
+        ordered, order = tokens.sort(dim=1)
+        first_place = order.gather(1, torch.searchsorted(ordered, tokens.contiguous()))
+        sums = self.add_to(delta.new_zeros(delta.shape), first_place, delta)
+        return tokens.flatten(), sums.flatten(0, 1)

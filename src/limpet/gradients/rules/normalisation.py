@@ -1,0 +1,81 @@
+"""The scales of layer, RMS, batch and group norm: an example's gradient is Σ δ · x̂."""
+
+import math
+from functools import cached_property
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from limpet.gradients.rules.base import Site
+
+
+class ChannelBias(Site):
+    """A bias for each channel of (rows, channels, ...), after a convolution or a normalisation."""
+
+    name = "bias"
+
+    @property
+    def applies(self) -> bool:
+        return self.operand_shape == self.output_shape[1:2]
+
+    def gradients(self, prepared: Tensor | None, delta: Tensor) -> Tensor:
+        terms = delta if prepared is None else delta * prepared
+        return terms.sum((1, *range(3, terms.ndim)))
+
+
+class BatchNormScale(ChannelBias):
+    name = "normalisation"
+
+    @property
+    def applies(self) -> bool:
+        return super().applies and not self.node._saved_training
+
+    @cached_property
+    def inputs(self) -> Tensor:
+        mean, variance = self._saved("running_mean"), self._saved("running_var")
+        epsilon = getattr(self.node, "_saved_eps", None)
+        epsilon = self.node._saved_epsilon if epsilon is None else epsilon  # cuDNN's name
+        return F.batch_norm(self._saved("input"), mean, variance, eps=epsilon)
+
+
+class GroupNormScale(ChannelBias):
+    name = "normalisation"
+
+    @cached_property
+    def inputs(self) -> Tensor:
+        inputs = self._saved("input")
+        groups = inputs.reshape(len(inputs), self.node._saved_group, -1)
+        normalised = F.layer_norm(groups, groups.shape[-1:], eps=self.node._saved_eps)
+        return normalised.view(inputs.shape)
+
+
+class LayerNormBias(Site):
+    name = "bias"
+
+    @property
+    def row_count(self) -> int:
+        return math.prod(self.output_shape[: -len(self.operand_shape)])
+
+    def rows(self, delta: Tensor) -> Tensor:
+        return delta.reshape(-1, *self.operand_shape)
+
+    def gradients(self, prepared: Tensor | None, delta: Tensor) -> Tensor:
+        return (delta if prepared is None else delta * prepared).sum(1)
+
+
+class LayerNormScale(LayerNormBias):
+    name = "normalisation"
+
+    @cached_property
+    def inputs(self) -> Tensor:
+        return self.rows((self._saved("input") - self._saved("result1")) * self._saved("result2"))
+
+
+class RMSNormScale(LayerNormBias):
+    """The fused form. Where RMS norm is made of plain operations, the elementwise rule has it."""
+
+    name = "normalisation"
+
+    @cached_property
+    def inputs(self) -> Tensor:
+        return self.rows(self._saved("input") * self._saved("result1"))

@@ -1,0 +1,166 @@
+"""Likelihoods under which every output is a prediction of its own."""
+
+import warnings
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from limpet.data.predictions import Prediction
+from limpet.likelihoods.base import (
+    Distribution,
+    Likelihood,
+    read_mask,
+    require_finite,
+    require_targets,
+    squeezed,
+)
+from limpet.precision import widen
+
+
+@dataclass(frozen=True)
+class Bernoulli(Likelihood):
+    """Each output is the logit of an event of its own: `p(y = 1 | x) = sigmoid(output)`.
+
+    It matches `binary_cross_entropy_with_logits`, summed over an example's outputs.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 1)
+        >>> fisher = limpet.importance(model, [torch.randn(8, 4)], likelihood=limpet.Bernoulli())
+
+    Reference: Martens, "New insights and perspectives on the natural gradient method", 2020.
+    """
+
+    def bind(self, prediction: Prediction) -> Distribution:
+        return _Events(prediction)
+
+
+@dataclass(frozen=True)
+class Gaussian(Likelihood):
+    """Each output is the mean of a unit-variance normal: `−log p(y | x) = ½ ‖y − outputs‖² + c`.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 3)
+        >>> fisher = limpet.importance(model, [torch.randn(8, 4)], likelihood=limpet.Gaussian())
+
+    Reference: Martens, "New insights and perspectives on the natural gradient method", 2020.
+    """
+
+    def bind(self, prediction: Prediction) -> Distribution:
+        return _Normals(prediction)
+
+
+class _Elementwise(Distribution):
+    """Works on outputs arranged as (examples, positions)."""
+
+    def __init__(self, prediction: Prediction) -> None:
+        self.prediction = prediction
+        outputs, targets = prediction.outputs, prediction.targets
+        self.counted = read_mask(prediction, outputs.shape[1:])
+        self._values = self._arrange(outputs.detach())
+        require_finite(self._values, self.counted, "outputs")
+        if targets is not None:
+            if squeezed(targets.shape[1:]) != squeezed(outputs.shape[1:]):
+                raise ValueError(
+                    f"Targets of shape {tuple(targets.shape)} do not fit outputs of shape "
+                    f"{tuple(outputs.shape)}. This likelihood needs one target for each output."
+                )
+            targets = self._arrange(targets.detach().to(self._values))
+            require_finite(targets, self.counted, "targets")
+        self._targets = targets
+
+    @abstractmethod
+    def _deviation(self) -> Tensor:
+        """The square root of each output's Fisher."""
+
+    @abstractmethod
+    def _draw(self, uniform: Tensor) -> Tensor:
+        """The score at targets drawn by inverting the distribution function."""
+
+    @abstractmethod
+    def _score(self, targets: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _losses(self, values: Tensor, targets: Tensor) -> Tensor: ...
+
+    def _arrange(self, values: Tensor) -> Tensor:
+        return widen(values).reshape(self.counted.shape).where(self.counted, 0)
+
+    def _restore(self, vector: Tensor) -> Tensor:
+        return vector.where(self.counted, 0).reshape(self.outputs.shape)
+
+    @property
+    def exact_passes(self) -> int:
+        return len(self._counted_positions)
+
+    def exact(self) -> Iterator[Tensor]:
+        deviation = self._deviation()
+        for position in self._counted_positions:
+            vector = torch.zeros_like(deviation)
+            vector[:, position] = deviation[:, position]
+            yield self._restore(vector)
+
+    def sample(self, generator: torch.Generator) -> Tensor:
+        return self._restore(self._draw(self._uniform(generator).to(self._values)))
+
+    def empirical(self) -> Tensor:
+        return self._restore(self._score(require_targets(self._targets)))
+
+    def loss(self) -> Tensor:
+        losses = self._losses(self._arrange(self.outputs), require_targets(self._targets))
+        return losses.where(self.counted, 0).sum()
+
+    def counted_outputs(self) -> Tensor:
+        return self._restore(self._values)
+
+
+class _Events(_Elementwise):
+    def __init__(self, prediction: Prediction) -> None:
+        super().__init__(prediction)
+        if self._targets is not None and ((self._targets < 0) | (self._targets > 1)).any():
+            raise ValueError(
+                "A target is out of range: Bernoulli needs them between 0 and 1. To leave "
+                "targets out, return (outputs, targets, mask) from `forward=`."
+            )
+        if type(self.outputs.grad_fn).__name__ == "SigmoidBackward0":
+            warnings.warn(
+                "The outputs look like probabilities, but Bernoulli reads them as logits and "
+                "applies a second sigmoid. Return the logits instead.",
+                stacklevel=2,
+            )
+
+    def _deviation(self) -> Tensor:
+        return ((F.logsigmoid(self._values) + F.logsigmoid(-self._values)) / 2).exp()
+
+    def _draw(self, uniform: Tensor) -> Tensor:
+        return self._score((uniform < self._values.sigmoid()).to(uniform.dtype))
+
+    def _score(self, targets: Tensor) -> Tensor:
+        # y − sigmoid(z), written so that it does not cancel on a confident model.
+        return targets * (-self._values).sigmoid() - (1 - targets) * self._values.sigmoid()
+
+    def _losses(self, values: Tensor, targets: Tensor) -> Tensor:
+        # Mirrored to negative logits, where the second derivative does not cancel.
+        positive = values > 0
+        mirrored, targets = (
+            (-values).where(positive, values),
+            (1 - targets).where(positive, targets),
+        )
+        return mirrored.exp().log1p() - targets * mirrored
+
+
+class _Normals(_Elementwise):
+    def _deviation(self) -> Tensor:
+        return torch.ones_like(self._values)
+
+    def _draw(self, uniform: Tensor) -> Tensor:
+        return torch.special.ndtri(uniform)
+
+    def _score(self, targets: Tensor) -> Tensor:
+        return targets - self._values
+
+    def _losses(self, values: Tensor, targets: Tensor) -> Tensor:
+        return (values - targets).square() / 2

@@ -1,0 +1,105 @@
+"""Running an estimator on a task, and checking what it returns."""
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from limpet.curvature import Curvature, all_finite
+from limpet.data.batches import Batch
+from limpet.data.predictions import Forward
+from limpet.estimators.base import Estimator, require_estimator
+from limpet.estimators.diagonal_fisher import DiagonalFisher
+from limpet.likelihoods import Likelihood
+from limpet.parameters import require_module, select
+from limpet.precision import wide_dtype
+from limpet.task import Task, cut_off_error, open_task
+
+_EXACT = DiagonalFisher()
+
+
+def importance(
+    model: nn.Module,
+    batches: Iterable[Batch],
+    estimator: Estimator = _EXACT,
+    *,
+    parameters: Iterable[str] | None = None,
+    likelihood: Likelihood | None = None,
+    forward: Forward | None = None,
+    optimizer: Any = None,
+    generator: torch.Generator | None = None,
+) -> dict[str, Tensor]:
+    """The diagonal of a task's curvature, by parameter name: for pruning, merging or plotting.
+
+    By default it is the exact Fisher, `mean over x of Σ_y p(y | x) (∇ log p(y | x))²`. `parameters`
+    is as in `Penalty`, and the other keywords are as in `Penalty.consolidate`.
+
+    Example:
+        >>> coin = torch.nn.Linear(1, 2, bias=False)
+        >>> _ = torch.nn.init.zeros_(coin.weight)
+        >>> limpet.importance(coin, [torch.ones(1, 1)])["weight"].flatten()
+        tensor([0.2500, 0.2500])
+
+    Reference: van de Ven, "On the computation of the Fisher information in continual learning",
+    2025.
+    """
+    require_module(model)
+    require_estimator(estimator)
+    selected = select(model, parameters)
+    with open_task(
+        model,
+        selected,
+        batches,
+        likelihood=likelihood,
+        forward=forward,
+        optimizer=optimizer,
+        generator=generator,
+    ) as task:
+        diagonal = measure(estimator, task).diagonal()
+        return {
+            name: diagonal[name]
+            if name in diagonal
+            else torch.zeros_like(value, dtype=wide_dtype(value))
+            for name, value in selected.items()
+        }
+
+
+def measure(estimator: Estimator, task: Task) -> Curvature:
+    """The estimator's curvature, known to be finite, with a treatment for every parameter."""
+    curvature = estimator.estimate(task)
+    diagonal = curvature.diagonal()
+    if not diagonal:
+        raise cut_off_error()
+    # A factor's diagonal bounds its other entries, so they are finite if this is.
+    for name, values in diagonal.items():
+        if not all_finite(values):
+            raise ValueError(
+                f"The curvature of {name!r} holds NaN or infinity. Check the data and the weights, "
+                "and whether a half-precision model overflows."
+            )
+    zero = [name for name, values in diagonal.items() if values.numel() and values.max() == 0]
+    _warn_of_fresh_adapter(zero, task.parameters)
+    treatments = {
+        name: curvature.treatments[name] + ("; its curvature is zero" if name in zero else "")
+        if name in diagonal
+        else "not used by the outputs"
+        for name in task.parameters
+    }
+    return replace(curvature, treatments=treatments)
+
+
+def _warn_of_fresh_adapter(zero: list[str], parameters: dict[str, Tensor]) -> None:
+    if not zero:
+        return
+    for name, parameter in parameters.items():
+        if parameter.ndim > 1 and name not in zero and not parameter.any():
+            warnings.warn(
+                f"{zero[0]!r} ({len(zero)} parameters in all) has zero curvature, so nothing will "
+                f"hold it, probably because {name!r} is still all zeros, as one factor of a fresh "
+                "LoRA adapter is. Consolidate after the adapter has been trained.",
+                stacklevel=2,
+            )
+            return

@@ -1,0 +1,127 @@
+"""Parameters by name, the same with and without compile and data-parallel wrappers."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    while True:
+        children = module._modules
+        inner = children.get("_orig_mod")
+        if inner is None and "module" in children:
+            parallel = isinstance(module, DataParallel | DistributedDataParallel)
+            inner = children["module"] if parallel else None
+        if inner is None:
+            return module
+        module = inner
+
+
+def _every_name(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    module = unwrap(module)
+    for name, parameter in module._parameters.items():
+        if parameter is not None:
+            yield prefix + name, parameter
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from _every_name(child, f"{prefix}{name}.")
+
+
+def named_parameters(model: nn.Module) -> dict[str, Tensor]:
+    """Each parameter once, under its first name."""
+    first_names: dict[Tensor, str] = {}
+    for name, parameter in _every_name(model):
+        first_names.setdefault(parameter, name)
+    return {name: parameter for parameter, name in first_names.items()}
+
+
+@cache
+def _split(name: str) -> tuple[list[str], str]:
+    *path, last = name.split(".")
+    return path, last
+
+
+def find(model: nn.Module, name: str) -> Tensor | None:
+    """The parameter of that name. It runs at every step, so it does not list the whole model."""
+    path, last = _split(name)
+    module = unwrap(model)
+    for step in path:
+        child = module._modules.get(step)
+        if child is None:
+            return None
+        module = unwrap(child)
+    return module._parameters.get(last)
+
+
+def own_names(model: nn.Module, names: Iterable[str], argument: str) -> list[str]:
+    """The names as `named_parameters` has them: without wrappers, and one for tied weights."""
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise TypeError(f"`{argument}` must be a list of names, but got {names!r}.")
+    first_names = {parameter: name for name, parameter in named_parameters(model).items()}
+    known = dict(model.named_parameters(remove_duplicate=False)) | dict(_every_name(model))
+    found = []
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(
+                f"`{argument}` must be names, but holds a {type(name).__name__}. Take them from "
+                "model.named_parameters()."
+            )
+        found.append(first_names[known[name]] if name in known else name)
+    return found
+
+
+def unknown_name(name: str, known: Iterable[str], where: str) -> ValueError:
+    nearest = difflib.get_close_matches(name, list(known), n=1)
+    hint = f"Did you mean {nearest[0]!r}?" if nearest else "Check its spelling."
+    return ValueError(f"There is no parameter {name!r} {where}. {hint}")
+
+
+def select(model: nn.Module, names: Iterable[str] | None) -> dict[str, Tensor]:
+    """The named parameters in the model's order, or else every trainable one."""
+    everything = named_parameters(model)
+    if names is None:
+        wanted = {name for name, parameter in everything.items() if parameter.requires_grad}
+    else:
+        wanted = set(own_names(model, names, "parameters"))
+    for name in sorted(wanted - everything.keys()):
+        raise unknown_name(name, everything, "in the model")
+    if not wanted:
+        raise ValueError(
+            "There is no parameter to measure. Unfreeze some, or name them in `parameters=`."
+        )
+    selected = {name: parameter for name, parameter in everything.items() if name in wanted}
+    for name, parameter in selected.items():
+        _require_ordinary(name, parameter)
+    return selected
+
+
+def is_sharded(parameter: Tensor) -> bool:
+    marks = ("device_mesh", "_is_flat_param", "_fsdp_flattened", "ds_id")
+    return any(hasattr(parameter, mark) for mark in marks)
+
+
+def _require_ordinary(name: str, parameter: Tensor) -> None:
+    if is_sharded(parameter):
+        raise ValueError(
+            f"The parameter {name!r} is sharded (FSDP, ZeRO-3), and limpet needs whole parameters. "
+            "Use DistributedDataParallel, or an unsharded copy of the model."
+        )
+    if nn.parameter.is_lazy(parameter) or parameter.is_meta:
+        raise ValueError(f"The parameter {name!r} has no values yet. Initialise the model first.")
+    if not parameter.is_floating_point():
+        raise TypeError(
+            f"The parameter {name!r} has dtype {parameter.dtype}, and limpet needs real "
+            "floating-point values. Leave it out with `parameters=`."
+        )
+
+
+def require_module(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"`model` must be a torch.nn.Module, but got {type(model).__name__}. Pass the model "
+            "itself, not its parameters."
+        )

@@ -1,0 +1,164 @@
+"""A finished task as the estimators see it: a model, its data and what its outputs mean."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from limpet.data.batches import Batch, count_examples, take, to_device
+from limpet.data.predictions import Forward, Prediction, predict
+from limpet.data.subsets import Reservoir
+from limpet.isolation import isolated
+from limpet.likelihoods import Categorical, Distribution, Likelihood
+from limpet.parameters import unwrap
+from limpet.precision import agreement_tolerance
+from limpet.progress import Progress
+
+
+@dataclass
+class Task:
+    model: nn.Module
+    parameters: dict[str, Tensor]
+    source: Iterable[Batch] | None
+    likelihood: Likelihood
+    forward: Forward | None
+    optimizer: Any
+    generator: torch.Generator
+    """Private and on the CPU, so that drawing from it disturbs nobody."""
+    one_shot: bool
+    progress: Progress = field(default_factory=Progress)
+    _independence_checked: bool = False
+    _anything_counted: bool = False
+
+    def batches(self) -> Iterator[tuple[Batch, int]]:
+        """Each batch that has examples, with their number. No examples at all is an error."""
+        total = None
+        if isinstance(self.source, Sized):
+            with suppress(TypeError):  # a DataLoader over a stream has no length after all
+                total = len(self.source)
+        found = False
+        for number, batch in enumerate(() if self.source is None else self.source, start=1):
+            self.progress.start_batch(number, total)
+            if examples := count_examples(batch):
+                found = True
+                yield batch, examples
+        if not found:
+            raise ValueError(
+                "There is no data: `batches` gave no examples. If it is a generator, it may have "
+                "been used up; pass a new one, a list or a DataLoader."
+            )
+
+    def subset(self, max_examples: int | None) -> "Task":
+        """The task on examples drawn uniformly without replacement, or on all of them."""
+        if max_examples is None:
+            return self
+        reservoir = Reservoir(max_examples, self.generator)
+        for batch, _ in self.batches():
+            reservoir.offer(batch)
+        return replace(self, source=reservoir.batches(), one_shot=False)
+
+    def distribution(self, batch: Batch) -> Distribution:
+        """Run the model on a batch."""
+        distribution = self.likelihood.bind(self._predict(batch))
+        if not distribution.outputs.requires_grad:
+            raise cut_off_error()
+        if not self._independence_checked and len(distribution.outputs) > 1:
+            self._independence_checked = True
+            self._check_independence(batch, distribution)
+        self._anything_counted = self._anything_counted or bool(distribution.counted.any())
+        return distribution
+
+    def require_counted_targets(self) -> None:
+        if not self._anything_counted:
+            raise ValueError(
+                "Every target is ignored or masked, so there is nothing to measure. Check the "
+                "labels, `ignore_index` and the mask."
+            )
+
+    def _predict(self, batch: Batch) -> Prediction:
+        device = next(self.model.parameters()).device
+        return predict(self.model, to_device(batch, device), self.forward)
+
+    def _check_independence(self, batch: Batch, together: Distribution) -> None:
+        """The last example must give the same outputs alone as it did in its batch."""
+
+        def last_outputs(part: Batch) -> Tensor:
+            with torch.no_grad():
+                return self.likelihood.bind(self._predict(part)).counted_outputs()[-1]
+
+        def differs(outputs: Tensor) -> bool:
+            if outputs.shape != expected.shape:  # the model trims each batch's padding
+                return False
+            gap = (outputs - expected).nan_to_num(0, 0, 0).abs().max()
+            return bool(gap > tolerance * (1 + expected.nan_to_num(0, 0, 0).abs().max()))
+
+        with torch.no_grad():
+            expected = together.counted_outputs()[-1]
+        dtypes = {together.outputs.dtype} | {value.dtype for value in self.parameters.values()}
+        tolerance = max(map(agreement_tolerance, dtypes))
+        # A model that draws noise differs from itself, which says nothing of coupling.
+        if differs(last_outputs(take(batch, slice(-1, None)))) and not differs(last_outputs(batch)):
+            raise ValueError(
+                "The model couples the examples of a batch: an example's outputs change when it "
+                "is run alone, so it has no gradient of its own. Look for batch statistics, or "
+                "for a sequence layer that reads the first axis as time (batch_first=False)."
+            )
+
+
+def cut_off_error() -> ValueError:
+    return ValueError(
+        "The outputs are cut off from the autograd graph: they depend on none of the parameters "
+        "to measure. Remove .detach() or torch.no_grad() from the forward pass, check "
+        "`parameters=`, and in `forward=` use the model that it is given."
+    )
+
+
+@contextmanager
+def open_task(
+    model: nn.Module,
+    parameters: dict[str, Tensor],
+    batches: Iterable[Batch] | None,
+    *,
+    likelihood: Likelihood | None,
+    forward: Forward | None,
+    optimizer: Any,
+    generator: torch.Generator | None,
+) -> Iterator[Task]:
+    """Check the user's arguments, and keep the model isolated while the task is open."""
+    unbatched = isinstance(batches, Tensor) and batches.ndim <= 2
+    if unbatched or isinstance(batches, Mapping | str) or not isinstance(batches, Iterable | None):
+        raise TypeError(
+            f"`batches` must be an iterable of batches, but got a {type(batches).__name__}. "
+            "Pass a DataLoader, or put a single batch in a list."
+        )
+    if not isinstance(likelihood, Likelihood | None):
+        raise TypeError(
+            "`likelihood` must be limpet.Categorical(), limpet.Bernoulli() or limpet.Gaussian(), "
+            f"but got {likelihood!r}."
+        )
+    if forward is not None and not callable(forward):
+        raise TypeError(f"`forward` must be a function of (model, batch), but got {forward!r}.")
+    if not isinstance(generator, torch.Generator | None):
+        raise TypeError(f"`generator` must be a torch.Generator, but got {generator!r}.")
+
+    model = unwrap(model)
+    with isolated(model, parameters.values()):
+        device = "cpu" if generator is None else generator.device
+        seed = int(torch.randint(2**62, (), generator=generator, device=device))
+        task = Task(
+            model,
+            parameters,
+            batches,
+            likelihood or Categorical(),
+            forward,
+            optimizer,
+            torch.Generator().manual_seed(seed),
+            one_shot=isinstance(batches, Iterator),
+        )
+        try:
+            yield task
+        finally:
+            task.progress.close()
