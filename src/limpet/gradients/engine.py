@@ -22,6 +22,8 @@ CPU_BUDGET = 192 * 2**20
 ACCELERATOR_BUDGET = 2 * 2**30
 # The first examples of each new shape go alone, which makes probing them cheap.
 _FIRST_CHUNK = 3
+# Longer float32 sums in one matrix product lose digits, and are no faster on a CPU.
+_LARGEST_CHUNK = 2048
 _MANY_PASSES = 500
 
 Deltas = dict[Node, Tensor]
@@ -170,4 +172,5 @@ class _Engine:
         steps = {node for use in uses for node, _ in use.steps}
         numbers = plan.graph.activations(skip=steps) + sum(held.values()) + 3 * outputs.numel()
         budget = CPU_BUDGET if outputs.is_cpu else ACCELERATOR_BUDGET
-        return max(1, budget * len(outputs) // max(1, numbers * wide_dtype(outputs).itemsize))
+        fitting = budget * len(outputs) // max(1, numbers * wide_dtype(outputs).itemsize)
+        return max(1, min(fitting, _LARGEST_CHUNK))

@@ -1,0 +1,162 @@
+"""What the outputs mean: values, shapes, masks, and outputs that are not what they should be."""
+
+import math
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import limpet
+from limpet import Bernoulli, Categorical, DiagonalFisher, Gaussian
+from tests import reference
+from tests.helpers import Net, assert_same, batches, coin, data, mlp
+
+
+def zero_linear(outputs):
+    model = nn.Linear(1, outputs, bias=False)
+    nn.init.zeros_(model.weight)
+    return model
+
+
+@pytest.mark.parametrize(("kind", "error"), [("exact", 0), ("empirical", 0), ("sample", 0.15)])
+def test_gaussian_closed_form(kind, error):
+    loader = [(torch.full((20_000, 1), 2.0), torch.ones(20_000, 3))]
+    actual = limpet.importance(zero_linear(3), loader, DiagonalFisher(kind), likelihood=Gaussian())
+    assert actual["weight"].flatten().tolist() == pytest.approx([4] * 3, abs=error)
+
+
+def test_a_single_logit_is_bernoulli_and_not_categorical():
+    loader = [torch.full((1, 1), 2.0)]
+    actual = limpet.importance(zero_linear(1), loader, likelihood=Bernoulli())
+    assert actual["weight"].item() == pytest.approx(1)
+    with pytest.raises(ValueError, match=r"single logit.*Bernoulli"):
+        limpet.importance(zero_linear(1), loader)
+
+
+@pytest.mark.parametrize("likelihood", ["bernoulli", "gaussian"])
+@pytest.mark.parametrize("shape", [(), (2,)])
+def test_every_kind_agrees_with_the_reference(likelihood, shape):
+    model, x, y = mlp(), torch.randn(7, *shape, 4).double(), torch.rand(7, *shape, 3).round()
+    options = {"likelihood": getattr(limpet, likelihood.title())()}
+    for kind in ("exact", "empirical"):
+        actual = limpet.importance(model, batches(4, x, y), DiagonalFisher(kind), **options)
+        assert_same(actual, reference.fisher(model, x, y, kind, likelihood))
+    estimator = DiagonalFisher("batched", batch_size=3)
+    actual = limpet.importance(model, batches(4, x, y), estimator, **options)
+    assert_same(actual, reference.batched_fisher(model, x, y, 3, likelihood=likelihood))
+
+
+def test_a_column_of_outputs_never_broadcasts_against_a_row_of_targets():
+    model, x, y = mlp(4, 1), torch.randn(5, 4).double(), torch.randn(5)
+    actual = limpet.importance(model, [(x, y)], DiagonalFisher("empirical"), likelihood=Gaussian())
+    assert_same(actual, reference.fisher(model, x, y, "empirical", "gaussian"))
+
+
+@pytest.mark.parametrize("kind", ["exact", "empirical"])
+def test_pixels_with_ignored_targets(kind):
+    model, x = nn.Conv2d(2, 4, 2).double(), torch.randn(5, 2, 3, 4).double()
+    y = torch.randint(4, (5, 2, 3)).masked_fill(torch.rand(5, 2, 3) < 0.4, -100)
+    y[1] = -100
+    expected = reference.fisher(model, x, y, kind, call=lambda m, x: m(x).movedim(1, -1))
+    assert_same(limpet.importance(model, batches(3, x, y), DiagonalFisher(kind)), expected)
+    loader = batches(3, x, y.masked_fill(y < 0, 255)[:, None].to(torch.uint8))
+    options = {"likelihood": Categorical(ignore_index=255)}
+    assert_same(limpet.importance(model, loader, DiagonalFisher(kind), **options), expected)
+
+
+@pytest.mark.parametrize("kind", ["exact", "empirical", "batched"])
+@pytest.mark.parametrize("likelihood", [Categorical(-1), Bernoulli(), Gaussian()])
+def test_a_mask_equals_leaving_positions_out(likelihood, kind):
+    model, x = mlp(), torch.randn(4, 3, 4).double()
+    y = torch.randint(3, (4, 3)) if likelihood == Categorical(-1) else torch.rand(4, 3, 3)
+    options = {"estimator": DiagonalFisher(kind), "likelihood": likelihood}
+    expected = limpet.importance(model, [(x[:, :2], y[:, :2])], **options)
+    y[:, 2] = 99
+    loader = [(x, y, torch.tensor([[1, 1, 0]] * 4))]
+    actual = limpet.importance(model, loader, forward=lambda m, b: (m(b[0]), *b[1:]), **options)
+    assert_same(actual, expected)
+
+
+def test_class_probabilities_as_targets():
+    loader = [(torch.ones(1, 1), torch.tensor([[0.9, 0.1]]))]
+    actual = limpet.importance(coin(), loader, DiagonalFisher("empirical"))
+    assert actual["weight"].flatten().tolist() == pytest.approx([0.16] * 2)
+
+
+def test_classes_masked_with_minus_infinity():
+    model, (x, _) = mlp(4, 5), data()
+    blocked = torch.tensor([-math.inf, 0, 0, -math.inf, -math.inf])
+    actual = limpet.importance(model, [x], forward=lambda m, x: (m(x) + blocked, None))
+    assert_same(actual, reference.fisher(model, x, None, call=lambda m, x: m(x)[:, 1:3]))
+
+
+def test_log_probabilities_are_logits_and_probabilities_are_warned_of():
+    actual = limpet.importance(nn.Sequential(coin(), nn.LogSoftmax(1)), [torch.ones(1, 1)])
+    assert actual["0.weight"].flatten().tolist() == pytest.approx([0.25] * 2)
+    with pytest.warns(UserWarning, match="look like probabilities"):
+        limpet.importance(nn.Sequential(coin(), nn.Softmax(1)), [torch.ones(1, 1)])
+    with pytest.warns(UserWarning, match="look like probabilities"):
+        limpet.importance(
+            nn.Sequential(coin(), nn.Sigmoid()), [torch.ones(1, 1)], likelihood=Bernoulli()
+        )
+
+
+@pytest.mark.parametrize("reduce", [torch.sum, lambda outputs: outputs.sum(1)])
+def test_a_model_that_returns_its_loss(reduce):
+    model = Net(lambda m, x: reduce(m.a(x)), a=coin())
+    with pytest.raises(ValueError, match=r"(?=.*forward)(?=.*likelihood)"):
+        limpet.importance(model, [torch.ones(2, 1)])
+
+
+def test_very_many_classes_are_warned_of_before_starting():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with pytest.raises(UserWarning, match=r'49,999 backward passes.*"sample"'):
+            limpet.importance(nn.Linear(4, 50_000), [torch.randn(2, 4)])
+
+
+def test_many_classes_closed_form():
+    model, x = nn.Linear(4, 600).double(), torch.randn(2, 4).double()
+    with pytest.warns(UserWarning, match="sample"):
+        actual = limpet.importance(model, [x])
+    p = model(x).detach().softmax(1)
+    torch.testing.assert_close(actual["weight"], (p * (1 - p)).T @ x**2 / 2)
+
+
+def test_an_ambiguous_class_axis_is_asked_for():
+    model, x, y = (
+        nn.Conv2d(1, 3, 1).double(),
+        torch.randn(2, 1, 3, 3).double(),
+        torch.randint(3, (2, 3, 3)),
+    )
+    for batch in (x, (x, y)):
+        with pytest.raises(ValueError, match=r"class axis.*dim="):
+            limpet.importance(model, [batch])
+    expected = reference.fisher(model, x, y, call=lambda m, x: m(x).movedim(1, -1))
+    assert_same(limpet.importance(model, [(x, y)], likelihood=Categorical(dim=1)), expected)
+
+
+@pytest.mark.parametrize(
+    ("targets", "likelihood", "cause"),
+    [
+        (torch.tensor([0, 3]), Categorical(), "label 3 is out of range"),
+        (torch.tensor([0, -1]), Categorical(), "label -1 is out of range"),
+        (torch.tensor([0.5, 1]), Categorical(), "label 0.5 is out of range"),
+        (torch.zeros(2, 2).long(), Categorical(), "do not fit"),
+        (torch.full((2, 3), 2.0), Categorical(), "Gaussian"),
+        (torch.tensor([-100, -100]), Categorical(), "Every target is ignored"),
+        (torch.tensor([0, 1]), Categorical(dim=0), "not a class axis"),
+        (torch.full((2, 3), 2.0), Bernoulli(), "out of range"),
+        (torch.full((2, 3), math.nan), Gaussian(), "targets hold NaN"),
+        (torch.zeros(2), Gaussian(), "do not fit"),
+    ],
+)
+def test_bad_targets(targets, likelihood, cause):
+    with pytest.raises(ValueError, match=cause):
+        limpet.importance(mlp(), [(data(2)[0], targets)], likelihood=likelihood)
+
+
+def test_missing_labels():
+    with pytest.raises(ValueError, match="needs the true labels"):
+        limpet.importance(mlp(), [data()[0]], DiagonalFisher("empirical"))
