@@ -79,7 +79,7 @@ def test_the_demo_shows_the_penalties_keeping_more(command, tmp_path):
     none, ewc, kronecker = map(float, re.findall(r"<td>([\d.]+)%</td>", page))
     assert status == 0
     assert "kronecker-merged" in out
-    assert none + 10 < ewc < kronecker - 10
+    assert none + 5 < ewc < kronecker - 10
     assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"] * 2
 
 

@@ -6,7 +6,7 @@ gets fresh workers: all of them flush, and the caller's own are left as they wer
 """
 
 from collections.abc import Callable
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from threading import Event
 from typing import TypeVar
 
@@ -24,7 +24,10 @@ def without_denormals(work: Callable[[Callable[[], None]], Result]) -> Result:
             raise CancelledError
 
     with ThreadPoolExecutor(1, initializer=torch.set_flush_denormal, initargs=(True,)) as thread:
+        job = thread.submit(work, heartbeat)
         try:
-            return thread.submit(work, heartbeat).result()
+            return job.result()
         finally:
             abandoned.set()
+            # A second Ctrl-C should land here: one during the join aborts Python at exit.
+            wait([job])
