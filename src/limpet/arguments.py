@@ -30,3 +30,9 @@ def check_number(name: str, value: Any, *, zero: bool = True, most: float = math
         bounds += "" if most == math.inf else f", at most {most:g}"
         raise ValueError(f"`{name}` must be finite and {bounds}, but got {value}.")
     return number
+
+
+def is_array(value: Any) -> bool:
+    """Whether it is a tensor or a NumPy array with at least one axis."""
+    axes: int = getattr(value, "ndim", 0)
+    return axes > 0

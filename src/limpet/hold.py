@@ -39,19 +39,15 @@ class Hold:
         }
         with torch.inference_mode(False), torch.no_grad():
             memory = hold.memory.fitted(parameters)
-        seen = [(name, p, p.shape, p.dtype, p.device) for name, p in parameters.items()]
+        seen = [(name, p, (p.shape, p.dtype, p.device)) for name, p in parameters.items()]
         return Hold(self.model, memory, hold.selection, parameters, seen)
 
     def _is_current(self) -> bool:
         if self._seen is None:
             return False
-        for name, parameter, shape, dtype, device in self._seen:
-            if (
-                find(self.model, name) is not parameter
-                or parameter.shape != shape
-                or parameter.dtype != dtype
-                or parameter.device != device
-            ):
+        for name, parameter, looks in self._seen:
+            unchanged = (parameter.shape, parameter.dtype, parameter.device) == looks
+            if not unchanged or find(self.model, name) is not parameter:
                 return False
         return True
 

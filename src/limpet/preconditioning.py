@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from limpet.arguments import check_number
+from limpet.arguments import check_number, is_array
 from limpet.curvature import split_matrix
 from limpet.state.kronecker import layer_matrix
 from limpet.state.memory import Memory
@@ -28,7 +28,7 @@ def damping_key(damping: Damping) -> float | tuple[float, ...] | frozenset[tuple
 
     if isinstance(damping, Mapping):
         return frozenset((layer, checked(value)) for layer, value in damping.items())
-    if isinstance(damping, list | tuple) or getattr(damping, "ndim", 0):
+    if isinstance(damping, list | tuple) or is_array(damping):
         return tuple(map(checked, damping))  # type: ignore[arg-type]
     return checked(damping)
 

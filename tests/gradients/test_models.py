@@ -73,7 +73,7 @@ def test_describe_gives_the_reason_for_the_general_path():
 
 
 def test_routing_that_starts_out_in_order_is_checked_again():
-    model, x, y = build("sorted tokens")
+    model, x, _ = build("sorted tokens")
     x[:8, :, 0] = torch.arange(32.0).view(8, 4) / 10  # the first two batches need no sorting
     x = torch.cat([x, torch.randn(5, 4, 4)])
     assert_same(limpet.importance(model, x.split(4)), reference.fisher(model, x, None))

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from limpet.arguments import is_array
+
 Batch = Any
 
 
@@ -54,7 +56,7 @@ def count_examples(batch: Batch) -> int:
     """The length of the first axis, which every tensor in the batch must share."""
     leaves = list(_leaves(batch))
     sizes = {len(leaf) for leaf in leaves if _has_examples(leaf)}
-    arrays = [leaf for leaf in leaves if not isinstance(leaf, Tensor) and getattr(leaf, "ndim", 0)]
+    arrays = [leaf for leaf in leaves if not isinstance(leaf, Tensor) and is_array(leaf)]
     if arrays or not sizes:
         found = type((arrays or leaves or [batch])[0]).__name__
         raise TypeError(

@@ -24,7 +24,7 @@ def send_backward(
         retain_graph=True,
         allow_unused=True,
     )
-    wide = [None if g is None else widen(g.to_dense()) for g in gradients]
+    wide: list[Tensor | None] = [None if g is None else widen(g.to_dense()) for g in gradients]
     return [None if g is None else g * scale for g in wide] if rescale else wide
 
 

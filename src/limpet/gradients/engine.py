@@ -23,7 +23,7 @@ ACCELERATOR_BUDGET = 2 * 2**30
 # The first examples of each new shape go alone, which makes probing them cheap.
 _FIRST_CHUNK = 3
 # Longer float32 sums in one matrix product lose digits, and are no faster on a CPU.
-_LARGEST_CHUNK = 2048
+_LARGEST_CHUNK = 1024
 _MANY_PASSES = 500
 
 Deltas = dict[Node, Tensor]

@@ -46,7 +46,7 @@ class Graph:
         self.position = {node: index for index, node in enumerate(self.nodes)}
         self.consumers: dict[Node, list[tuple[Node, int]]] = defaultdict(list)
         self.leaves: dict[Tensor, Node] = {}
-        self._wiring: list[Hashable] = []
+        self._wiring: list[Any] = []
         for node in self.nodes:  # grows as it is read
             self._wiring.append(type(node))
             if operation(node) == "AccumulateGrad":

@@ -34,6 +34,7 @@ class Learner:
         self._path = (
             PathIntegral(model, settings.si_damping) if self._method.integrates_path else None
         )
+        self._tasks_trained = 0
         self.penalty: limpet.Penalty | None = None
         self.curvature_description: str | None = None
         if self._method.estimator is not None:
@@ -61,6 +62,8 @@ class Learner:
             self._optimizer = OPTIMIZERS[settings.optimizer](self._parameters, settings)
         schedule = SCHEDULES[settings.schedule]
         penalty = self.penalty if self.penalty is not None and self.penalty.tasks else None
+        rate = settings.rate if self._tasks_trained else settings.first_rate or settings.rate
+        self._tasks_trained += 1
         next_report = time.monotonic() + _SECONDS_BETWEEN_REPORTS
         model.train()
         for step, (inputs, labels) in enumerate(islice(batches, steps)):
@@ -71,7 +74,9 @@ class Learner:
                 penalty.backward()
             if penalty is not None and settings.damping is not None:
                 penalty.precondition(settings.damping)
-            self._optimizer.step(settings.rate * schedule(step / steps))
+            if settings.clip_norm is not None:
+                nn.utils.clip_grad_norm_(self._parameters, settings.clip_norm)
+            self._optimizer.step(rate * schedule(step / steps))
             if path is not None:
                 path.after_step()
             if time.monotonic() > next_report:

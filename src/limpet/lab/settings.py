@@ -46,6 +46,9 @@ class Settings:
 
     optimizer: Literal["adam", "sgd"] = _setting(choice("adam", "sgd"), "adam or sgd", "adam")
     rate: float = _setting(positive, "Learning rate at the start of a task", 0.001)
+    first_rate: float | None = _setting(
+        optional(positive), "Learning rate of the first task, if it differs", None
+    )
     momentum: float = _setting(fraction, "SGD's momentum, or Adam's first-moment decay", 0.9)
     second_moment: float = _setting(fraction, "Adam's second-moment decay", 0.999)
     schedule: Literal["constant", "linear", "cosine"] = _setting(
@@ -57,6 +60,9 @@ class Settings:
     restart_optimizer: bool = _setting(flag, "Clear the optimizer's state for each task", True)
     label_smoothing: float = _setting(fraction, "Label smoothing of the training loss", 0.0)
     weight_decay: float = _setting(non_negative, "Multiple of a weight added to its gradient", 0.0)
+    clip_norm: float | None = _setting(
+        optional(positive), "Longest gradient a step may take, after any penalty", None
+    )
 
     strength: float = _setting(non_negative, "Weight of the penalty", 0.0, penalty=True)
     calibrate: bool = _setting(flag, "Scale curvature to the Fisher's trace", False, penalty=True)
