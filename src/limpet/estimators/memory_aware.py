@@ -19,7 +19,7 @@ class MemoryAware(Estimator):
     are any, they only say which outputs are ignored.
 
     Example:
-        >>> fisher = limpet.importance(torch.nn.Linear(4, 3), [torch.randn(8, 4)], MemoryAware())
+        >>> penalty = limpet.Penalty(torch.nn.Linear(4, 3), limpet.MemoryAware(), strength=1.0)
 
     Reference: Aljundi et al., "Memory Aware Synapses: learning what (not) to forget", 2018.
     """

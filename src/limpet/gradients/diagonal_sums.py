@@ -20,6 +20,7 @@ from limpet.precision import wide_dtype
 # How many numbers of per-example gradients and patches exist at once: on a CPU, what fits a cache.
 CPU_PIECE = 2**20
 ACCELERATOR_PIECE = 2**26
+_LARGE_GRADIENT = 2**15
 
 
 def piece_size(numbers_an_example: int, like: Tensor) -> int:
@@ -59,8 +60,9 @@ class DiagonalSums:
 
     def add_gradients(self, name: str, gradients: Tensor) -> None:
         """Take (examples, *shape) gradients, and overwrite them."""
-        if len(gradients) == 1:
-            self.add_gradient(name, gradients[0])
+        if len(gradients) == 1 or (gradients.is_cpu and gradients[0].numel() > _LARGE_GRADIENT):
+            for gradient in gradients:  # one fused sweep each, in place of three
+                self.add_gradient(name, gradient)
         else:
             powers = gradients.mul_(gradients) if self._squares else gradients.abs_()
             self.add_sum(name, _sum_examples(powers))
