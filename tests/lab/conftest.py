@@ -1,8 +1,10 @@
 import gzip
+import math
 import os
 import struct
 import sys
 import threading
+import uuid
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -12,6 +14,8 @@ import pytest
 
 from limpet.lab import cli, tuning
 from limpet.lab.data import cifar, mnist
+from limpet.lab.records import Outcome, make_record
+from limpet.lab.sweeps import jobs
 
 REAL_DATA = os.environ.get("LIMPET_DATA_DIR")
 
@@ -106,3 +110,59 @@ def command(monkeypatch, capsys):
         return stop.value.code, *capsys.readouterr()
 
     return invoke
+
+
+@pytest.fixture
+def blobs():
+    """Inputs of shape (2, 3) in four classes, each a cloud around a corner of its own."""
+    labels = np.arange(200) % 4
+    inputs = np.random.default_rng(0).normal(0, 0.3, (200, 6)).astype(np.float32)
+    inputs[np.arange(200), labels] += 2
+    return inputs.reshape(200, 2, 3), labels
+
+
+@pytest.fixture
+def write_module(tmp_path):
+    """Writes a module into `tmp_path`, under a name that no other test has imported."""
+
+    def write(source):
+        name = f"networks_{uuid.uuid4().hex}"
+        (tmp_path / f"{name}.py").write_text(source, encoding="utf-8")
+        return name
+
+    return write
+
+
+@pytest.fixture
+def scripted(monkeypatch, tuned):
+    """Stands in for training, so that a test knows which strength must win.
+
+    Validation accuracy peaks at strength 10 and test accuracy at 100; a seed adds its number.
+    """
+
+    class Script:
+        def __init__(self):
+            self.runs = []
+            self.diverges = self.fails = lambda settings: False
+
+    def pretend(settings, **_):
+        script.runs.append(settings)
+        if script.fails(settings):
+            raise RuntimeError("out of <luck>")
+        power = math.log10(settings.strength or 0.01)
+
+        def matrix(peak):
+            return [[80 - 5 * abs(power - peak) + settings.seed] * settings.tasks] * settings.tasks
+
+        outcome = Outcome(matrix(2), matrix(1), curvature="As scripted.")
+        outcome.seconds["total"] = 9.0 if settings.strength else 1.0
+        outcome.state_bytes = 4000 if settings.strength else 0
+        outcome.divergence = "Task 2: blown" if script.diverges(settings) else None
+        scenario = "domain-incremental"
+        return make_record(
+            settings, outcome, scenario=scenario, classes=[], device="cpu", threads=1
+        )
+
+    script = Script()
+    monkeypatch.setattr(jobs, "run", pretend)
+    return script

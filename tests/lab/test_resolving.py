@@ -40,7 +40,8 @@ def test_defaults_are_the_published_protocol(tuned, name, protocol):
 
 def test_each_layer_overrides_the_one_below(tuned):
     pair = ("permuted-mnist", "kronecker-tuned")
-    assert (resolve(*pair).rate, resolve(*pair).strength_source) == (0.003, "guess")
+    own_rate = METHODS[pair[1]].settings["rate"]
+    assert (resolve(*pair).rate, resolve(*pair).strength_source) == (own_rate, "guess")
     tuned[pair[0]] = {pair[1]: [{"rate": 0.01, "strength": 7}]}
     settings = resolve(*pair)
     assert (settings.rate, settings.strength, settings.strength_source) == (0.01, 7, "tuned")
@@ -122,5 +123,6 @@ def test_bad_settings_are_refused(choices, message):
 
 
 def test_the_docs_name_every_benchmark_method_and_setting():
-    page = (Path(__file__).parents[2] / "docs" / "lab.md").read_text(encoding="utf-8")
+    docs = Path(__file__).parents[2] / "docs"
+    page = "".join((docs / name).read_text(encoding="utf-8") for name in ("lab.md", "own-data.md"))
     assert [name for name in [*BENCHMARKS, *METHODS, *MEANINGS] if f"`{name}`" not in page] == []

@@ -1,7 +1,21 @@
 """Benchmarks for continual learning: `run(resolve("split-mnist", "ewc-exact"))`."""
 
+from limpet.lab.own_data import OwnData
+from limpet.lab.reports.reporting import report
 from limpet.lab.resolving import resolve
 from limpet.lab.running import run
 from limpet.lab.settings import Settings
+from limpet.lab.sweeps.reading import read_experiment
+from limpet.lab.sweeps.results import read_results
+from limpet.lab.sweeps.sweeping import sweep
 
-__all__ = ["Settings", "resolve", "run"]
+__all__ = [
+    "OwnData",
+    "Settings",
+    "read_experiment",
+    "read_results",
+    "report",
+    "resolve",
+    "run",
+    "sweep",
+]

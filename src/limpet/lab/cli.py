@@ -9,8 +9,14 @@ import typer
 from typer import Argument, Option
 
 from limpet.lab import terminal
+from limpet.lab.factories import importing_from
+from limpet.lab.reports.reporting import write_report
 from limpet.lab.resolving import resolve
 from limpet.lab.running import run
+from limpet.lab.sweeps.display import show_plan, show_results
+from limpet.lab.sweeps.reading import read_experiment
+from limpet.lab.sweeps.results import read_results
+from limpet.lab.sweeps.sweeping import sweep
 
 app = typer.Typer(
     help="Compare ways of learning new tasks without forgetting the old ones.",
@@ -18,6 +24,10 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+DataDir = Annotated[
+    Path | None, Option(envvar="LIMPET_DATA_DIR", help="Read data here; download none.")
+]
 
 
 @app.command()
@@ -43,9 +53,7 @@ def run_benchmark(
     train_classes: Annotated[
         str | None, Option(metavar="current|all", help="Outputs in the training softmax.")
     ] = None,
-    data_dir: Annotated[
-        Path | None, Option(envvar="LIMPET_DATA_DIR", help="Read data here; download none.")
-    ] = None,
+    data_dir: DataDir = None,
     device: Annotated[str, Option(help="A torch device, such as cuda:0.")] = "cpu",
     as_json: Annotated[bool, Option("--json", help="Print the run's record alone.")] = False,
     calibrate: Annotated[
@@ -67,9 +75,10 @@ def run_benchmark(
         "train_classes": train_classes,
         "calibrate": calibrate or None,
     }
-    settings = resolve(benchmark, method, **_choices(options, assignments or []))
+    with importing_from(Path.cwd()):
+        settings = resolve(benchmark, method, **_choices(options, assignments or []))
     terminal.console(stderr=as_json).print(terminal.announcement(settings), soft_wrap=True)
-    with terminal.progress_bar(method) as progress:
+    with importing_from(Path.cwd()), terminal.progress_bar(method) as progress:
         record = run(settings, data_dir=data_dir, device=device, progress=progress)
     if as_json:
         print(json.dumps(record, allow_nan=False))
@@ -77,9 +86,58 @@ def run_benchmark(
         terminal.show_record(record)
 
 
+@app.command("sweep")
+def sweep_experiment(
+    experiment: Annotated[str, Argument(help="A TOML file, or one that `limpet list` shows.")],
+    out: Annotated[
+        Path | None, Option(help="Folder for the records. Runs found there are not repeated.")
+    ] = None,
+    workers: Annotated[
+        int | None, Option(help="Processes on this machine. 1 unless given.")
+    ] = None,
+    cluster: Annotated[
+        str | None, Option(metavar="ADDRESS", help="A Dask scheduler, in place of --workers.")
+    ] = None,
+    data_dir: DataDir = None,
+    device: Annotated[
+        str | None, Option(help="cpu, or a list such as cuda:0,cuda:1. Every GPU unless given.")
+    ] = None,
+    assignments: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="Override a key of the experiment."),
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Check the experiment and count its runs; run none.")
+    ] = False,
+) -> None:
+    """Compare methods over strengths and seeds. Start it again to resume."""
+    plan = read_experiment(experiment, **_choices({}, assignments or []))
+    if dry_run:
+        show_plan(plan)
+        return
+    if out is None:
+        raise ValueError("Name a folder for the records with --out.")
+    results = sweep(plan, out, workers=workers, cluster=cluster, data_dir=data_dir, device=device)
+    show_results(results)
+    if results.missing:
+        raise ValueError("Some runs failed. Mend the cause and start again: only those are run.")
+    terminal.console().print(f"For tables and figures: limpet report {out}", soft_wrap=True)
+
+
+@app.command()
+def report(
+    folder: Annotated[Path, Argument(help="The --out of a sweep, finished or not.")],
+) -> None:
+    """Write report.html, with CSV files, a LaTeX table and PDF figures beside it."""
+    results = read_results(folder)
+    page = write_report(results, folder.expanduser())
+    show_results(results)
+    terminal.console().print(f"Report: {page}", soft_wrap=True)
+
+
 @app.command("list")
 def list_choices() -> None:
-    """List the benchmarks, methods and settings."""
+    """List the benchmarks, methods, settings and experiments."""
     terminal.show_catalogue()
 
 

@@ -9,6 +9,7 @@ from limpet.lab.pages import render
 from limpet.lab.records import Record
 from limpet.lab.resolving import resolve
 from limpet.lab.running import run
+from limpet.lab.writing import write_whole
 
 BENCHMARK = "permuted-digits"
 LABELS = {"none": "No penalty", "ewc-exact": "EWC", "kronecker-merged": "Merged Kronecker"}
@@ -36,14 +37,15 @@ def run_demo(out: Path) -> None:
         "Forgetting: the points that a task lost after it was learned."
     )
     report = out / "report.html"
-    report.write_text(demo_page(records), encoding="utf-8")
+    write_whole(report, demo_page(records).encode())
     console.print(f"Plots: {report}", soft_wrap=True)
 
 
 def demo_page(records: Mapping[str, Record]) -> str:
+    runs = {label: [record] for label, record in records.items()}
     return render(
         "demo.html",
         records=records,
-        curves=data_url(accuracy_over_tasks(records)),
-        matrices=data_url(accuracy_matrices(records)),
+        curves=data_url(accuracy_over_tasks(runs)),
+        matrices=data_url(accuracy_matrices(runs)),
     )

@@ -2,6 +2,17 @@
 
 import torch
 
+AUTOMATIC = "auto"
+
+
+def device_of_worker(wanted: str, worker: int) -> str:
+    """Workers take the listed devices in turn. `cuda` lists every GPU, and so does `auto`."""
+    names = [name.strip() for name in wanted.lower().split(",")]
+    if names in ([AUTOMATIC], ["cuda"]):
+        gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+        names = gpus or (["cpu"] if names == [AUTOMATIC] else names)
+    return names[worker % len(names)]
+
 
 def usable_device(name: str) -> torch.device:
     try:

@@ -1,5 +1,6 @@
 """The networks of the benchmarks. Several heads are slices of one output layer."""
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
@@ -61,3 +62,11 @@ NETWORKS: dict[str, Callable[[int, Sequence[int], int], nn.Module]] = {
     "mlp": mlp,
     "resnet": reduced_resnet18,
 }
+
+
+def network_for(
+    name: str, input_shape: Sequence[int], hidden: Sequence[int], outputs: int
+) -> nn.Module:
+    if name == "mlp" and len(input_shape) > 1:
+        return nn.Sequential(nn.Flatten(), *mlp(math.prod(input_shape), hidden, outputs))
+    return NETWORKS[name](input_shape[0], hidden, outputs)

@@ -46,7 +46,7 @@ def make_record(
     outcome: Outcome,
     *,
     scenario: str,
-    classes: Sequence[Sequence[int]],
+    classes: Sequence[Sequence[int | str]],
     device: str,
     threads: int,
 ) -> Record:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from limpet.lab.benchmarks import BENCHMARKS
+from limpet.lab.own_data import OwnData
 from limpet.lab.records import Record, make_record
 from limpet.lab.settings import Settings
 
@@ -11,32 +12,53 @@ from limpet.lab.settings import Settings
 def run(
     settings: Settings,
     *,
+    data: OwnData | None = None,
     data_dir: str | Path | None = None,
     device: str = "cpu",
     progress: Callable[[float], None] | None = None,
 ) -> Record:
     """Run a benchmark and return its record. A blow-up is a record too, not an error.
 
-    Without `data_dir`, data is downloaded once into the user's cache. `progress` is called from
-    another thread, a few times a second, with the part of the run that is done.
+    `data` is the user's own, if the settings were resolved for it. Other data is read from
+    `data_dir`, or downloaded once into the user's cache. `progress` is called from another thread,
+    a few times a second, with the part of the run that is done.
     """
     # Here, so that importing the lab to list or resolve settings does not wait for torch.
     import torch
 
     from limpet.lab.data import DATASETS
     from limpet.lab.devices import usable_device
-    from limpet.lab.models import NETWORKS
+    from limpet.lab.models import network_for
+    from limpet.lab.own_model import build_own_model
     from limpet.lab.sequence import learn_sequence
-    from limpet.lab.tasks import make_tasks
+    from limpet.lab.tasks import make_tasks, task_per_dataset
 
     target = usable_device(device)
-    benchmark = BENCHMARKS[settings.benchmark]
-    dataset = DATASETS[benchmark.dataset](None if data_dir is None else Path(data_dir).expanduser())
-    tasks = make_tasks(dataset, benchmark, settings, target)
-    with torch.random.fork_rng(devices=[]):
+    if settings.data != (None if data is None else data.digest):
+        raise ValueError("Give `run`, as data=, the OwnData that these settings were resolved for.")
+    if data is None:
+        benchmark = BENCHMARKS[settings.benchmark]
+        folder = None if data_dir is None else Path(data_dir).expanduser()
+        datasets = [DATASETS[benchmark.dataset](folder)]
+    else:
+        benchmark, datasets = data.benchmark, data.load()
+    if len(datasets) == 1:
+        tasks, outputs = make_tasks(datasets[0], benchmark, settings, target), datasets[0].classes
+    else:
+        tasks = task_per_dataset(datasets, benchmark, settings, target)
+        outputs = tasks[-1].outputs.stop
+    sample = tasks[0].train.take(slice(2))[0]
+    gpus = [target] if target.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus):
         torch.default_generator.manual_seed(settings.seed)
-        build = NETWORKS[benchmark.network]
-        model = build(dataset.train_inputs.shape[1], settings.hidden, dataset.classes).to(target)
+        for gpu in gpus:  # a user's model may draw there, for dropout
+            with torch.cuda.device(gpu):
+                torch.cuda.manual_seed(settings.seed)
+        if settings.model is None:
+            model = network_for(benchmark.network, sample.shape[1:], settings.hidden, outputs)
+            model.to(target)
+        else:
+            model = build_own_model(settings.model, settings, sample, outputs)
         outcome = learn_sequence(
             model,
             tasks,

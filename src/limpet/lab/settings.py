@@ -5,9 +5,11 @@ from typing import Any, Literal
 
 from limpet.lab.values import (
     Reader,
+    checked,
     choice,
     flag,
     fraction,
+    function_name,
     non_negative,
     number,
     one_or_several,
@@ -28,7 +30,8 @@ def _setting(reader: Reader, meaning: str, default: Any = MISSING, *, penalty: b
 class Settings:
     """Everything that decides a run's result, and nothing about the machine it runs on.
 
-    Make one with `resolve`. `Settings(**record["settings"])` restores a record's.
+    Make one with `resolve`. `Settings(**record["settings"])` restores a record's. Older
+    records lack newer settings, so a new setting's default must compute what was computed before.
     """
 
     benchmark: str = _setting(text, "The sequence of tasks")
@@ -40,6 +43,11 @@ class Settings:
     hidden: tuple[int, ...] = _setting(
         several(whole(1, 16384)), "Widths of the hidden layers, or of a ResNet's stages"
     )
+    model: str | None = _setting(
+        optional(function_name), "Your own network, as module:function", None
+    )
+    model_code: str | None = _setting(optional(text), "Digest of your own network's code", None)
+    data: str | None = _setting(optional(text), "Digest of your own data's content", None)
     train_classes: Literal["current", "all"] = _setting(
         choice("current", "all"), "Outputs in the softmax of training and curvature", "current"
     )
@@ -128,6 +136,11 @@ class Settings:
         if (self.epochs is None) == (self.steps is None):
             raise ValueError("A task's length is set by epochs or by steps: give one of the two.")
 
+    @property
+    def task_length(self) -> str:
+        count = self.steps or self.epochs
+        return f"{count:,} {'step' if self.steps else 'epoch'}{'' if count == 1 else 's'}"
+
     def to_dict(self) -> dict[str, Any]:
         """The settings as JSON holds them. Equal settings give equal dictionaries."""
         values = {key: getattr(self, key) for key in MEANINGS}
@@ -139,13 +152,14 @@ class Settings:
 _METADATA = {each.name: each.metadata for each in fields(Settings) if each.metadata}
 MEANINGS: dict[str, str] = {key: metadata["meaning"] for key, metadata in _METADATA.items()}
 PENALTY_KEYS = frozenset(key for key, metadata in _METADATA.items() if metadata["penalty"])
+# The others have arguments of their own, or are worked out by `resolve`.
+SETTABLE_KEYS = tuple(
+    key for key in MEANINGS if key not in ("benchmark", "method", "model_code", "data")
+)
 
 
 def read_setting(key: str, value: Any) -> Any:
     """Check one setting, and convert it from text if need be."""
     if key not in _METADATA:
         raise unknown("setting", key, _METADATA)
-    try:
-        return _METADATA[key]["read"](value)
-    except ValueError as expected:
-        raise ValueError(f"{key} must be {expected}; found {value!r}.") from None
+    return checked(key, _METADATA[key]["read"], value)

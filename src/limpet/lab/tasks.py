@@ -1,5 +1,6 @@
 """Cutting a data set into a sequence of tasks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -43,8 +44,8 @@ class Task:
     train: Examples
     validation: Examples
     test: Examples
-    classes: tuple[int, ...]
-    """As the data set numbers them."""
+    classes: tuple[int | str, ...]
+    """As the data set names them."""
     outputs: slice
     """The network's outputs that stand for these classes. Labels count all of the outputs."""
 
@@ -75,6 +76,20 @@ def make_tasks(
     ]
 
 
+def task_per_dataset(
+    datasets: Sequence[Dataset], benchmark: Benchmark, settings: Settings, device: torch.device
+) -> list[Task]:
+    """Tasks that came apart. Each has outputs of its own, unless they are domain-incremental."""
+    random = np.random.default_rng(settings.seed)
+    tasks: list[Task] = []
+    for dataset in datasets[: settings.tasks]:
+        first = (
+            tasks[-1].outputs.stop if tasks and benchmark.scenario != "domain-incremental" else 0
+        )
+        tasks.append(_task(dataset, np.arange(dataset.classes), first, settings, random, device))
+    return tasks
+
+
 def _task(
     dataset: Dataset,
     classes: NDArray[Any],
@@ -83,6 +98,7 @@ def _task(
     random: np.random.Generator,
     device: torch.device,
 ) -> Task:
+    names = [dataset.names[each] if dataset.names else each for each in classes.tolist()]
     output_of = np.zeros(dataset.classes, np.int64)
     output_of[classes] = first_output + np.arange(len(classes))
 
@@ -98,7 +114,7 @@ def _task(
     if len(train) == 0 or len(test) == 0:
         raise ValueError(
             f"The data has {len(train)} training and {len(test)} test examples of the classes "
-            f"{classes.tolist()}. A task needs some of both: use the complete data set."
+            f"{names}. A task needs some of both: use the complete data set."
         )
     held_out = round(settings.validation * len(train))
     if settings.validation > 0 and not 0 < held_out < len(train):
@@ -110,7 +126,7 @@ def _task(
         train=examples(dataset.train_inputs, dataset.train_labels, train[held_out:]),
         validation=examples(dataset.train_inputs, dataset.train_labels, train[:held_out]),
         test=examples(dataset.test_inputs, dataset.test_labels, test),
-        classes=tuple(classes.tolist()),
+        classes=tuple(names),
         outputs=slice(first_output, first_output + len(classes)),
     )
 

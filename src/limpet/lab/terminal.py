@@ -6,13 +6,14 @@ from contextlib import contextmanager
 from rich import box
 from rich.console import Console
 from rich.filesize import decimal
-from rich.progress import Progress
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Table
 
 from limpet.lab.benchmarks import BENCHMARKS
 from limpet.lab.methods import METHODS
 from limpet.lab.records import Record
-from limpet.lab.settings import MEANINGS, Settings
+from limpet.lab.settings import MEANINGS, SETTABLE_KEYS, Settings
+from limpet.lab.sweeps.experiment_file import SHIPPED
 
 _LARGEST_MATRIX = 10
 _SOURCES = {
@@ -20,7 +21,7 @@ _SOURCES = {
     "tuned": "tuned on validation data",
     "guess": "a guess, not tuned for this run: try others with --strength",
 }
-_SCENARIOS = {
+SCENARIOS = {
     "task-incremental": "the task is known at test time",
     "domain-incremental": "one head, no task given at test time",
     "class-incremental": "one head, tested over all classes with no task given",
@@ -41,11 +42,24 @@ def progress_bar(label: str) -> Iterator[Callable[[float], None]]:
         yield lambda done: bars.update(bar, completed=done)
 
 
+@contextmanager
+def status_bar() -> Iterator[tuple[Callable[[float, str], None], Callable[[str], None]]]:
+    """A function that moves a bar and sets its caption, and one that prints a line above it."""
+    errors = console(stderr=True)
+    columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}")
+    with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bars:
+        bar = bars.add_task("", total=1.0)
+        yield (
+            lambda done, caption: bars.update(bar, completed=done, description=caption),
+            lambda line: errors.print(line, soft_wrap=True),
+        )
+
+
 def announcement(settings: Settings) -> str:
     scenario = BENCHMARKS[settings.benchmark].scenario
     lines = [
         f"{settings.benchmark} with {settings.method}, seed {settings.seed}",
-        f"Scenario: {scenario} ({_SCENARIOS[scenario]})",
+        f"Scenario: {scenario} ({SCENARIOS[scenario]})",
         f"Training softmax: {settings.train_classes} classes",
     ]
     if settings.strength_source is not None:
@@ -54,17 +68,17 @@ def announcement(settings: Settings) -> str:
 
 
 def show_catalogue() -> None:
-    benchmarks = _table("Benchmark", "Scenario", "Tasks")
+    benchmarks = table("Benchmark", "Scenario", "Tasks")
     for name, benchmark in BENCHMARKS.items():
         benchmarks.add_row(name, benchmark.scenario, benchmark.summary)
-    methods = _table("Method", "What it does")
+    methods = table("Method", "What it does")
     for name, method in METHODS.items():
         methods.add_row(name, method.summary)
-    settings = _table("Setting (--set KEY=VALUE)", "Meaning")
-    for key, meaning in MEANINGS.items():
-        if key not in ("benchmark", "method"):
-            settings.add_row(key, meaning)
+    settings = table("Setting (--set KEY=VALUE)", "Meaning")
+    for key in SETTABLE_KEYS:
+        settings.add_row(key, MEANINGS[key])
     console().print(benchmarks, methods, settings)
+    console().print(f"Experiments for `limpet sweep`: {', '.join(SHIPPED)}")
 
 
 def show_record(record: Record) -> None:
@@ -89,36 +103,36 @@ def show_record(record: Record) -> None:
 
 
 def summary_table(records: Sequence[Record]) -> Table:
-    table = _table("Method", "Final %", "Mean %", "Forgetting", "State", "Seconds", numeric=True)
+    rows = table("Method", "Final %", "Mean %", "Forgetting", "State", "Seconds", numeric=True)
     for record in records:
         scores = (record[key] for key in ("final_accuracy", "mean_accuracy", "forgetting"))
-        table.add_row(
+        rows.add_row(
             record["settings"]["method"],
             *("diverged" if score is None else f"{score:.2f}" for score in scores),
             decimal(record["state_bytes"]),
             f"{record['seconds']['total']:.1f}",
         )
-    return table
+    return rows
 
 
 def _accuracy_table(record: Record) -> Table:
     accuracy, tasks = record["accuracy"], record["settings"]["tasks"]
     if tasks > _LARGEST_MATRIX:
-        table = _table("Task", "Just trained, %", f"After task {len(accuracy)}, %", numeric=True)
+        rows = table("Task", "Just trained, %", f"After task {len(accuracy)}, %", numeric=True)
         for task, row in enumerate(accuracy):
-            table.add_row(str(task + 1), f"{row[task]:.1f}", f"{accuracy[-1][task]:.1f}")
-        return table
-    table = _table("After", *(str(task + 1) for task in range(tasks)), numeric=True)
-    table.title = "Test accuracy on each task, %"
-    table.collapse_padding = True
+            rows.add_row(str(task + 1), f"{row[task]:.1f}", f"{accuracy[-1][task]:.1f}")
+        return rows
+    rows = table("After", *(str(task + 1) for task in range(tasks)), numeric=True)
+    rows.title = "Test accuracy on each task, %"
+    rows.collapse_padding = True
     for trained, row in enumerate(accuracy):
-        table.add_row(f"task {trained + 1}", *(f"{cell:.1f}" for cell in row[: trained + 1]))
-    return table
+        rows.add_row(f"task {trained + 1}", *(f"{cell:.1f}" for cell in row[: trained + 1]))
+    return rows
 
 
-def _table(first: str, *others: str, numeric: bool = False) -> Table:
-    table = Table(box=box.SIMPLE_HEAD)
-    table.add_column(first, no_wrap=True)
+def table(first: str, *others: str, numeric: bool = False) -> Table:
+    rows = Table(box=box.SIMPLE_HEAD)
+    rows.add_column(first, no_wrap=True)
     for heading in others:
-        table.add_column(heading, justify="right" if numeric else "left")
-    return table
+        rows.add_column(heading, justify="right" if numeric else "left")
+    return rows

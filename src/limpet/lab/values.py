@@ -19,6 +19,14 @@ def unknown(what: str, name: str, known: Iterable[str]) -> ValueError:
     return ValueError(f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(known)}.")
 
 
+def checked(name: str, reader: Reader, value: Any) -> Any:
+    """What the reader makes of a value, or an error that names both."""
+    try:
+        return reader(value)
+    except ValueError as expected:
+        raise ValueError(f"{name} must be {expected}; found {value!r:.200}.") from None
+
+
 def number(expected: str, accepts: Callable[[float], bool]) -> Reader:
     def read(value: Any) -> float:
         try:
@@ -49,6 +57,16 @@ def text(value: Any) -> str:
     if not isinstance(value, str):
         raise ValueError("a name")
     return value
+
+
+def function_name(value: Any) -> str:
+    """`module:function`, from that text or from the function itself."""
+    if callable(value):
+        value = f"{value.__module__}:{getattr(value, '__qualname__', '')}"
+    module, _, function = str(value).strip().partition(":")
+    if module.endswith(".py") or not all(map(str.isidentifier, [*module.split("."), function])):
+        raise ValueError("a function at the top level of a module, such as my_models:small_cnn")
+    return f"{module}:{function}"
 
 
 def choice(*options: str) -> Reader:

@@ -18,3 +18,5 @@ class Dataset:
     classes: int
     centre: float | NDArray[np.float32] = 0.0
     scale: float | NDArray[np.float32] = 1.0
+    names: tuple[int | str, ...] | None = None
+    """What the source calls each class, where that is not its number here."""

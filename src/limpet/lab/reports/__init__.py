@@ -1,0 +1,1 @@
+"""Reports: a sweep's results as a page, tables and figures."""

@@ -1,0 +1,95 @@
+"""Every way in which a result was made differently from the published one."""
+
+from dataclasses import replace
+from typing import Any
+
+from limpet.lab.benchmarks import BENCHMARKS
+from limpet.lab.estimates import Estimate
+from limpet.lab.methods import METHODS
+from limpet.lab.reports.published import PUBLISHED, PublishedTable
+from limpet.lab.settings import SETTABLE_KEYS, Settings
+from limpet.lab.sweeps.results import MethodResult
+
+# Not a method's own settings in `METHODS`: some of those are our shortcuts.
+_IN_THE_PAPERS: dict[str, dict[str, Any]] = {
+    "ewc-exact-500": {"max_examples": 500},
+    "hf-momentum": {"normalize": False},
+}
+# These change no final accuracy.
+_IMMATERIAL = {"curvature_batch_size", "interim_examples", "score_unseen"}
+_TOLD_APART = {"seed", "strength", "validation", "epochs", "steps"}
+
+
+def published_accuracy(method: MethodResult) -> Estimate | None:
+    settings = method.entry.settings
+    table = PUBLISHED.get(settings.benchmark)
+    return None if table is None else table.accuracy.get(settings.method)
+
+
+def departures(method: MethodResult) -> list[str]:
+    """From the protocol of the benchmark's published table; none if it has no such table."""
+    table = PUBLISHED.get(method.entry.settings.benchmark)
+    if table is None:
+        return []
+    return [*_in_settings(method.entry.final_settings, table), *_in_effort(method, table)]
+
+
+def spelled(value: Any) -> str:
+    """A setting's value as `--set` takes it."""
+    if isinstance(value, tuple):
+        return ",".join(map(spelled, value))
+    if isinstance(value, float):
+        return f"{value:g}"
+    return value if isinstance(value, str) else str(value).lower()
+
+
+def _in_settings(ours: Settings, table: PublishedTable) -> list[str]:
+    benchmark = BENCHMARKS[ours.benchmark]
+    theirs = Settings(
+        benchmark=ours.benchmark,
+        method=ours.method,
+        **{**benchmark.protocol, **_IN_THE_PAPERS.get(ours.method, {})},
+    )
+    if ours.method in METHODS and METHODS[ours.method].is_ewc:
+        theirs = replace(theirs, anchors=benchmark.ewc_anchors)
+    if ours.hidden in table.networks:
+        theirs = replace(theirs, hidden=ours.hidden)
+    found = []
+    if ours.task_length != theirs.task_length:
+        found.append(f"{ours.task_length} a task (published: {theirs.task_length})")
+    if benchmark.scenario == "class-incremental":  # the paper is silent, so either is a reading
+        found.append(f"training softmax over {ours.train_classes} classes (published: not stated)")
+        theirs = replace(theirs, train_classes=ours.train_classes)
+    for key in SETTABLE_KEYS:
+        used, published = spelled(getattr(ours, key)), spelled(getattr(theirs, key))
+        if used != published and key not in _IMMATERIAL | _TOLD_APART:
+            published = (
+                "all examples" if (key, published) == ("max_examples", "none") else published
+            )
+            found.append(f"{key} = {used} (published: {published})")
+    if ours.validation > 0:
+        found.append(f"{100 * ours.validation:g}% of the training data held out")
+    return found
+
+
+def _in_effort(method: MethodResult, table: PublishedTable) -> list[str]:
+    found = []
+    seeds = len(method.final.finished)
+    if table.seeds is not None and seeds != table.seeds:
+        found.append(f"{_seeds(seeds)} (published: {table.seeds})")
+    if not method.entry.has_penalty:
+        return found
+    if len(method.entry.strengths) == 1:
+        return [*found, "one strength, not searched"]
+    tried = len(method.tuning.keys() & table.strengths)
+    if tried < len(table.strengths):
+        found.append(f"{tried} of the {len(table.strengths)} published strengths tried")
+    if method.strength is not None:
+        tuning_seeds = len(method.tuning[method.strength].records)
+        if tuning_seeds < (table.seeds or seeds):
+            found.append(f"strength chosen on {_seeds(tuning_seeds)}")
+    return found
+
+
+def _seeds(count: int) -> str:
+    return f"{count} seed" if count == 1 else f"{count} seeds"

@@ -1,0 +1,62 @@
+"""The report's HTML page."""
+
+from collections.abc import Mapping, Sequence
+
+from matplotlib.figure import Figure
+
+from limpet.lab.figures import data_url
+from limpet.lab.methods import METHODS
+from limpet.lab.pages import render
+from limpet.lab.reports.departures import departures, published_accuracy, spelled
+from limpet.lab.reports.published import PUBLISHED
+from limpet.lab.reports.wording import protocol, shared_by_all
+from limpet.lab.settings import MEANINGS, PENALTY_KEYS
+from limpet.lab.sweeps.grids import spelled_seeds, spelled_strengths
+from limpet.lab.sweeps.results import MethodResult, Results
+from limpet.lab.terminal import SCENARIOS
+
+
+def report_page(results: Results, figures: Mapping[str, Figure]) -> str:
+    records = [record for method in results.methods for record in method.records.values()]
+    departed = {method.name: departures(method) for method in results.methods}
+    settings = {method.name: _settings(method) for method in results.methods}
+    machines = {
+        f"limpet {each['versions']['limpet']} and torch {each['versions']['torch']} on "
+        f"{each['device']} (threads: {each['threads']})"
+        for each in records
+    }
+    return render(
+        "report.html",
+        results=results,
+        figures={name: data_url(figure) for name, figure in figures.items()},
+        scenario=records[0]["scenario"] if records else None,
+        scenarios=SCENARIOS,
+        protocol=protocol(results),
+        table=PUBLISHED.get(results.experiment.benchmark),
+        published_accuracy=published_accuracy,
+        departures=departed,
+        shared_departures=shared_by_all(list(departed.values())),
+        settings=settings,
+        shared_settings=_shared_settings(results.methods),
+        summaries={name: method.summary for name, method in METHODS.items()},
+        spelled_seeds=spelled_seeds,
+        spelled_strengths=spelled_strengths,
+        machines=sorted(machines),
+    )
+
+
+def _shared_settings(methods: Sequence[MethodResult]) -> list[str]:
+    """Those of the penalty need to be shared only by the methods that have one."""
+    penalised = shared_by_all([_settings(each) for each in methods if each.entry.has_penalty])
+    of_penalty = [each for each in penalised if each.partition("=")[0] in PENALTY_KEYS]
+    return list(dict.fromkeys([*shared_by_all(list(map(_settings, methods))), *of_penalty]))
+
+
+def _settings(method: MethodResult) -> list[str]:
+    left_out = {"strength", "seed", *(() if method.entry.has_penalty else PENALTY_KEYS)}
+    values = {key: getattr(method.entry.final_settings, key) for key in MEANINGS}
+    return [
+        f"{key}={spelled(value)}"
+        for key, value in values.items()
+        if key not in left_out and value is not None
+    ]

@@ -1,0 +1,70 @@
+"""The results as CSV: one row a method, and one row a run."""
+
+import csv
+from collections.abc import Sequence
+from io import StringIO
+from typing import Any
+
+from limpet.lab.reports.departures import departures, published_accuracy
+from limpet.lab.sweeps.results import MethodResult, Results
+
+_SCORES = ("final_accuracy", "mean_accuracy", "forgetting", "final_validation_accuracy")
+_RUN_SETTINGS = ("benchmark", "method", "train_classes", "strength", "seed", "validation")
+
+
+def summary_csv(results: Results) -> bytes:
+    rows = [_summary(method) for method in results.methods]
+    return _csv([list(rows[0]), *(list(row.values()) for row in rows)])
+
+
+def runs_csv(results: Results) -> bytes:
+    rows: list[list[Any]] = [
+        ["name", *_RUN_SETTINGS, "in_summary", "status", *_SCORES, "seconds", "state_bytes"]
+    ]
+    for method in results.methods:
+        for settings, record in method.records.items():
+            rows.append(
+                [
+                    method.name,
+                    *(getattr(settings, key) for key in _RUN_SETTINGS),
+                    any(record is each for each in method.final.records),
+                    record["status"],
+                    *(record.get(key) for key in _SCORES),
+                    record["seconds"]["total"],
+                    record["state_bytes"],
+                ]
+            )
+    return _csv(rows)
+
+
+def _summary(method: MethodResult) -> dict[str, Any]:
+    settings, final = method.entry.settings, method.final
+    estimates = {
+        **{key: final.estimate(key) for key in _SCORES},
+        "seconds": method.seconds,
+        "state_bytes": final.estimate("state_bytes"),
+        "published_accuracy": published_accuracy(method),
+    }
+    row: dict[str, Any] = {
+        "name": method.name,
+        **{key: getattr(settings, key) for key in ("benchmark", "method", "train_classes")},
+        "strength": method.strength if method.entry.has_penalty else None,
+        "edge_of_grid": method.edge,
+        "seeds": len(final.finished),
+    }
+    for key, estimate in estimates.items():
+        row[key] = estimate and estimate.mean
+        row[f"{key}_error"] = estimate and estimate.error
+    return row | {"remarks": "; ".join(method.remarks), "departures": "; ".join(departures(method))}
+
+
+def _csv(rows: Sequence[Sequence[Any]]) -> bytes:
+    text = StringIO()
+    csv.writer(text).writerows(map(_as_text, row) for row in rows)
+    return text.getvalue().encode("utf-8-sig")  # without the mark, Excel garbles accents
+
+
+def _as_text(cell: Any) -> Any:
+    """A spreadsheet would take text that starts like a formula for one."""
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula else cell

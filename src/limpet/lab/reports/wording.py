@@ -1,0 +1,50 @@
+"""Sentences on how the results were made, for the page and for a table's caption."""
+
+from collections.abc import Callable, Sequence
+
+from limpet.lab.reports.departures import departures, spelled
+from limpet.lab.sweeps.results import MethodResult, Results
+
+
+def protocol(results: Results) -> str:
+    """The facts without which a number from this sweep can't be read."""
+
+    def facts(method: MethodResult) -> list[str]:
+        settings = method.entry.settings
+        return [
+            f"{settings.tasks} tasks of {settings.task_length}",
+            f"model {settings.model}" if settings.model else f"widths {spelled(settings.hidden)}",
+            f"training softmax over {settings.train_classes} classes",
+        ]
+
+    return " ".join(_grouped(results.methods, facts))
+
+
+def caveats(results: Results) -> list[str]:
+    """What is unfinished or doubtful, and every departure from a published protocol."""
+    remarks = _grouped(results.methods, lambda method: method.remarks)
+    departed = _grouped(results.methods, departures)
+    return [
+        *remarks,
+        *(["Departures from the published protocol follow."] if departed else []),
+        *departed,
+    ]
+
+
+def shared_by_all(lists: Sequence[Sequence[str]]) -> list[str]:
+    return [each for each in lists[0] if all(each in other for other in lists)] if lists else []
+
+
+def _grouped(
+    methods: Sequence[MethodResult], facts: Callable[[MethodResult], list[str]]
+) -> list[str]:
+    """One sentence for each set of methods that have facts in common."""
+    holders: dict[str, list[str]] = {}
+    for method in methods:
+        for fact in facts(method):
+            holders.setdefault(fact, []).append(method.name)
+    sentences: dict[str, list[str]] = {}
+    for fact, names in sorted(holders.items(), key=lambda item: -len(item[1])):
+        subject = "All methods" if len(names) == len(methods) else ", ".join(names)
+        sentences.setdefault(subject, []).append(fact)
+    return [f"{subject}: {'; '.join(told)}." for subject, told in sentences.items()]

@@ -1,0 +1,72 @@
+"""An experiment with every setting worked out, and the runs that it stands for."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from limpet.lab.own_data import OwnData
+from limpet.lab.settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    """One row of a comparison: a method under one set of settings."""
+
+    name: str
+    settings: Settings
+    """Its runs differ from these in strength and seed alone, unless they are retrained."""
+    strengths: tuple[float, ...]
+    """In rising order."""
+    tuning_seeds: tuple[int, ...]
+    seeds: tuple[int, ...]
+    retrain: bool
+    """Whether the final runs train on all the data, with none held out."""
+
+    @property
+    def has_penalty(self) -> bool:
+        return self.settings.strength_source is not None
+
+    @cached_property
+    def tuning_runs(self) -> list[Settings]:
+        """Seed by seed, so that a sweep cut short has whole curves. One strength needs none."""
+        return [
+            replace(self.settings, strength=strength, seed=seed)
+            for seed in (self.tuning_seeds if len(self.strengths) > 1 else ())
+            for strength in self.strengths
+        ]
+
+    @property
+    def final_settings(self) -> Settings:
+        return replace(self.settings, validation=0.0) if self.retrain else self.settings
+
+    def final_runs(self, strength: float) -> list[Settings]:
+        settings = self.final_settings
+        return [replace(settings, strength=strength, seed=seed) for seed in self.seeds]
+
+    @property
+    def run_count(self) -> int:
+        """Known before any run is: a tuning run at the best strength may also be a final one."""
+        tuned = set(self.tuning_seeds) if len(self.strengths) > 1 else set()
+        further = set(self.seeds) if self.retrain else set(self.seeds) - tuned
+        return len(tuned) * len(self.strengths) + len(further)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experiment:
+    title: str
+    summary: str
+    """The tasks, in a few words."""
+    entries: tuple[Entry, ...]
+
+    # Needed only to run it. They belong to one machine, and are not saved with the records.
+    data: OwnData | None = field(default=None, compare=False)
+    code_folder: Path | None = field(default=None, compare=False)
+    device: str = field(default="auto", compare=False)
+
+    @property
+    def benchmark(self) -> str:
+        return self.entries[0].settings.benchmark
+
+    @property
+    def run_count(self) -> int:
+        return sum(entry.run_count for entry in self.entries)

@@ -1,0 +1,66 @@
+"""One run of a sweep, as any worker carries it out."""
+
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from limpet.lab.factories import importing_from
+from limpet.lab.own_data import OwnData
+from limpet.lab.records import Record
+from limpet.lab.running import run
+from limpet.lab.settings import Settings
+
+Heartbeat = Callable[[Settings, float], None]
+"""Hears the part of a run that is done."""
+
+
+class Failure(NamedTuple):
+    error: str
+    traceback: str = ""
+
+
+@dataclass(frozen=True)
+class Workplace:
+    """What a run needs besides its settings."""
+
+    data: OwnData | None
+    data_dir: Path | None
+    code_folder: Path | None
+    device: str
+
+
+class Workers(Protocol):
+    def has_room(self) -> bool: ...
+
+    def start(self, settings: Settings) -> None: ...
+
+    def collect(self, heartbeat: Heartbeat) -> list[tuple[Settings, Record | Failure]]:
+        """Wait for news, and return the runs that have ended, if any have."""
+
+    def close(self) -> None:
+        """Abandon the runs that are under way."""
+
+
+def attempt(
+    settings: Settings,
+    workplace: Workplace,
+    worker: int = 0,
+    progress: Callable[[float], None] | None = None,
+) -> Record | Failure:
+    from limpet.lab.devices import device_of_worker  # imports torch
+
+    try:
+        with importing_from(workplace.code_folder):
+            return run(
+                settings,
+                data=workplace.data,
+                data_dir=workplace.data_dir,
+                device=device_of_worker(workplace.device, worker),
+                progress=progress,
+            )
+    except Exception as error:  # whatever ends one run must not end the others
+        is_ours = isinstance(error, ValueError | OSError)
+        message = str(error) if is_ours else f"{type(error).__name__}: {error}"
+        return Failure(message, traceback.format_exc())

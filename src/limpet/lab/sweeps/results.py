@@ -1,0 +1,168 @@
+"""What a sweep's records say: each method's best strength, and its accuracy there."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from limpet.lab.estimates import Estimate, estimate
+from limpet.lab.records import Record
+from limpet.lab.settings import Settings
+from limpet.lab.sweeps.experiment import Entry, Experiment
+from limpet.lab.sweeps.folder import SweepFolder
+
+
+@dataclass(frozen=True)
+class Runs:
+    """The records of one strength, over seeds. Estimates leave out those that diverged."""
+
+    records: Sequence[Record]
+
+    @property
+    def finished(self) -> list[Record]:
+        return [record for record in self.records if record["status"] == "finished"]
+
+    @property
+    def diverged(self) -> int:
+        return len(self.records) - len(self.finished)
+
+    def estimate(self, key: str) -> Estimate | None:
+        return estimate([record[key] for record in self.finished if key in record])
+
+
+@dataclass(frozen=True)
+class MethodResult:
+    entry: Entry
+    tuning: Mapping[float, Runs]
+    """By strength; empty if there was no choice to make."""
+    strength: float | None
+    """The best so far on validation data; None until some tuning run has finished."""
+    is_provisional: bool
+    """Whether tuning runs are still missing, which could change the strength."""
+    final: Runs
+    records: Mapping[Settings, Record]
+    """Of its tuning runs, and of its final runs at `strength`."""
+    failures: Mapping[Settings, str]
+    missing: int
+
+    @property
+    def name(self) -> str:
+        return self.entry.name
+
+    @property
+    def accuracy(self) -> Estimate | None:
+        return self.final.estimate("final_accuracy")
+
+    @property
+    def seconds(self) -> Estimate | None:
+        return estimate([record["seconds"]["total"] for record in self.final.finished])
+
+    @property
+    def edge(self) -> Literal["lowest", "highest"] | None:
+        """The end of the grid beyond which a better strength may lie. Nothing lies below 0."""
+        grid = self.entry.strengths
+        if len(grid) == 1 or self.strength == 0:
+            return None
+        return (
+            "lowest"
+            if self.strength == grid[0]
+            else "highest"
+            if self.strength == grid[-1]
+            else None
+        )
+
+    @property
+    def remarks(self) -> list[str]:
+        """All that a reader of this row must be told."""
+        diverged = Runs(list(self.records.values())).diverged
+        conditions = {
+            f"the best strength is the {self.edge} of its grid: widen the grid": self.edge,
+            "the strength is a guess": self.entry.settings.strength_source == "guess",
+            "the strength is provisional": self.is_provisional and self.strength is not None,
+            f"{_runs(diverged)} diverged": diverged,
+            f"{_runs(self.final.diverged)} at this strength diverged, left out of the mean": (
+                self.final.diverged
+            ),
+            f"{_runs(len(self.failures))} failed": self.failures,
+            f"{_runs(self.missing)} still to do": self.missing,
+        }
+        return [remark for remark, holds in conditions.items() if holds]
+
+
+@dataclass(frozen=True)
+class Results:
+    experiment: Experiment
+    methods: Sequence[MethodResult]
+    damaged: Sequence[str]
+
+    def __getitem__(self, name: str) -> MethodResult:
+        return {method.name: method for method in self.methods}[name]
+
+    @property
+    def missing(self) -> int:
+        """Runs that have no record, those that failed among them."""
+        return sum(method.missing for method in self.methods)
+
+
+def read_results(folder: str | Path) -> Results:
+    """The results in a sweep's folder, whether or not the sweep has finished."""
+    files = SweepFolder(folder)
+    experiment, records = files.read_experiment(), files.read_records()
+    failures = files.read_failures()
+    methods = [_method_result(entry, records, failures) for entry in experiment.entries]
+    return Results(experiment, methods, files.damaged)
+
+
+def best_strength(entry: Entry, records: Mapping[Settings, Record]) -> float | None:
+    """The best mean validation accuracy among the strengths that diverged least; a tie goes low.
+
+    Seeds differ more than neighbouring strengths do, so an unfinished grid is compared on the
+    seeds that all its strengths have, if there are any.
+    """
+    if len(entry.strengths) == 1:
+        return entry.strengths[0]
+    tried = _tuning(entry, records)
+    seeds = [{each["settings"]["seed"] for each in runs.records} for runs in tried.values()]
+    common = set(entry.tuning_seeds).intersection(*seeds) or set(entry.tuning_seeds)
+
+    def merit(strength: float) -> tuple[int, float]:
+        runs = tried[strength]
+        alike = Runs([each for each in runs.records if each["settings"]["seed"] in common])
+        validation = alike.estimate("final_validation_accuracy")
+        return -runs.diverged, validation.mean if validation else -math.inf
+
+    return max((each for each in tried if tried[each].finished), key=merit, default=None)
+
+
+def _tuning(entry: Entry, records: Mapping[Settings, Record]) -> dict[float, Runs]:
+    found: dict[float, list[Record]] = {}
+    for run in entry.tuning_runs:
+        if (record := records.get(run)) is not None:
+            found.setdefault(run.strength, []).append(record)
+    return {strength: Runs(found[strength]) for strength in sorted(found)}
+
+
+def _method_result(
+    entry: Entry, records: Mapping[Settings, Record], failures: Mapping[Settings, str]
+) -> MethodResult:
+    strength = best_strength(entry, records)
+    final_runs = [] if strength is None else entry.final_runs(strength)
+    runs = dict.fromkeys([*entry.tuning_runs, *final_runs])
+    done = {run: records[run] for run in runs if run in records}
+    is_provisional = any(run not in records for run in entry.tuning_runs)
+    all_diverged = strength is None and not is_provisional
+    return MethodResult(
+        entry=entry,
+        tuning=_tuning(entry, records),
+        strength=strength,
+        is_provisional=is_provisional,
+        final=Runs([records[run] for run in final_runs if run in records]),
+        records=done,
+        failures={run: failures[run] for run in runs if run in failures and run not in done},
+        missing=0 if all_diverged else entry.run_count - len(done),
+    )
+
+
+def _runs(count: int) -> str:
+    return f"{count} run" if count == 1 else f"{count} runs"

@@ -1,0 +1,115 @@
+"""Running an experiment until every run has a record or has failed."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from limpet.lab import terminal
+from limpet.lab.benchmarks import BENCHMARKS
+from limpet.lab.settings import Settings
+from limpet.lab.sweeps.cluster import Cluster
+from limpet.lab.sweeps.display import run_line
+from limpet.lab.sweeps.experiment import Experiment
+from limpet.lab.sweeps.folder import SweepFolder
+from limpet.lab.sweeps.forecast import Forecast, time_left
+from limpet.lab.sweeps.jobs import Failure, Workers, Workplace
+from limpet.lab.sweeps.local import Processes, ThisProcess
+from limpet.lab.sweeps.reading import read_experiment
+from limpet.lab.sweeps.results import Results, read_results
+from limpet.lab.sweeps.schedule import Schedule
+from limpet.lab.values import checked, whole
+
+MAX_WORKERS = 1024
+
+
+def sweep(
+    experiment: Experiment | str | Path | Mapping[str, Any],
+    out: str | Path,
+    *,
+    workers: int | None = None,
+    cluster: str | None = None,
+    data_dir: str | Path | None = None,
+    device: str | None = None,
+) -> Results:
+    """Do the runs that have no record in the folder `out` yet, with progress on standard error.
+
+    `experiment` is anything that `read_experiment` takes, or its result. Several `workers` are
+    spawned processes, so a script must then call this under `if __name__ == "__main__":`.
+    A run that fails raises nothing: it counts in the results' `missing`.
+    """
+    if workers is not None and cluster is not None:
+        raise ValueError("Give --workers or --cluster, not both: a cluster has its own workers.")
+    count = 1 if workers is None else checked("workers", whole(1, MAX_WORKERS), workers)
+    if not isinstance(experiment, Experiment):
+        experiment = read_experiment(experiment)
+    workplace = Workplace(
+        data=experiment.data,
+        data_dir=None if data_dir is None else Path(data_dir).expanduser().absolute(),
+        code_folder=experiment.code_folder,
+        device=device or experiment.device,
+    )
+    folder = SweepFolder(out)
+    schedule = Schedule(experiment, folder.read_records())
+    if schedule.ready and cluster is None:
+        _check_workplace(workplace, experiment)
+    folder.write_experiment(experiment)
+    for damage in folder.damaged:
+        _say(f"{damage} Its run counts as not done.")
+    _say(f"{experiment.title}: {schedule.kept:,} runs done, {schedule.left.total():,} to do.")
+    if schedule.ready:
+        with closing(_hire(workplace, count, cluster)) as hired:
+            _work_through(schedule, hired, folder)
+    return read_results(out)
+
+
+def _check_workplace(workplace: Workplace, experiment: Experiment) -> None:
+    """Fail once on what would fail every run, and download once what every worker needs."""
+    from limpet.lab.data import DATASETS
+    from limpet.lab.devices import AUTOMATIC, device_of_worker, usable_device
+
+    # Trying a GPU takes memory on it, so those that torch itself has found are not tried.
+    if workplace.device != AUTOMATIC:
+        usable_device(device_of_worker(workplace.device, 0))
+    if experiment.benchmark in BENCHMARKS:
+        DATASETS[BENCHMARKS[experiment.benchmark].dataset](workplace.data_dir)
+
+
+def _hire(workplace: Workplace, count: int, address: str | None) -> Workers:
+    if address is None:
+        return ThisProcess(workplace) if count == 1 else Processes(workplace, count)
+    cluster = Cluster(workplace, address)
+    _say(f"Workers on the cluster: {cluster.size()}. More may join at any time.")
+    return cluster
+
+
+def _work_through(schedule: Schedule, workers: Workers, folder: SweepFolder) -> None:
+    forecast = Forecast(schedule)
+    under_way = 0
+    with terminal.status_bar() as (show, say):
+
+        def heartbeat(settings: Settings, done: float) -> None:
+            forecast.advance(settings, done)
+            show(forecast.part_done, time_left(forecast.seconds_left()))
+
+        while schedule.ready or under_way:
+            while schedule.ready and workers.has_room():
+                workers.start(schedule.ready.popleft())
+                under_way += 1
+            for settings, result in workers.collect(heartbeat):
+                under_way -= 1
+                line = run_line(schedule.names[settings], settings, result)
+                if isinstance(result, Failure):
+                    line += f" See {folder.write_failure(settings, result)}"
+                    schedule.end(settings, None)
+                else:
+                    folder.write_record(settings, result)
+                    schedule.end(settings, result)
+                forecast.end(settings)
+                left = time_left(forecast.seconds_left())
+                show(forecast.part_done, left)
+                say(f"[{forecast.ended}/{forecast.total}, {left}] {line}")
+
+
+def _say(line: str) -> None:
+    terminal.console(stderr=True).print(line, soft_wrap=True)
