@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 
 def call_on_input(model, inputs):
-    return model(inputs)
+    return model(inputs.clone())  # the model may write to its input
 
 
 def prepare(model, inputs):

@@ -196,3 +196,18 @@ def test_a_deep_copy_holds_the_copied_model(name):
     assert value(twin) == before
     shake(twin_model)
     assert value(twin) != before == value(penalty)
+
+
+@pytest.mark.parametrize("chosen", [False, True])
+def test_removing_a_head_from_a_list_names_that_head(name, chosen):
+    model = nn.ModuleList([nn.Linear(4, 3) for _ in range(3)]).double()
+    parameters = list(dict(model.named_parameters())) if chosen else None
+    penalty = Penalty(model, ESTIMATORS[name], strength=1.0, parameters=parameters)
+    penalty.consolidate([data()[0]], forward=lambda m, x: (sum(head(x) for head in m), None))
+    del model[0]
+    with pytest.raises(ValueError, match=r"'0\.weight'.*removed"):
+        penalty()
+    penalty.release(["0.weight", "0.bias"])
+    assert value(penalty) == 0
+    penalty.consolidate([data()[0]], forward=lambda m, x: (m[0](x), None))
+    assert sorted(penalty.importance()) == ["0.bias", "0.weight", "1.bias", "1.weight"]

@@ -175,3 +175,25 @@ def test_progress_shows_on_a_terminal_only(terminal, monkeypatch):
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     limpet.importance(mlp(), [data()] * 2)
     assert "batch 1 of 2" in stream.getvalue() if terminal else stream.getvalue() == ""
+
+
+def test_an_adapter_that_eval_would_merge_is_measured_and_left_alone():
+    class Merging(nn.Linear):
+        def train(self, mode=True):
+            self.merged = not mode
+            return super().train(mode)
+
+        def forward(self, x):
+            return super().forward(x).detach() if self.merged else super().forward(x)
+
+    model = Merging(1, 2, bias=False).train()
+    nn.init.zeros_(model.weight)
+    assert limpet.importance(model, [torch.ones(1, 1)])["weight"].tolist() == [[0.25], [0.25]]
+    assert (model.training, model.merged) == (True, False)
+
+
+def test_a_model_that_rewrites_its_weights_is_refused():
+    model = mlp()
+    model[1].register_forward_pre_hook(lambda *_: setattr(model[2].bias, "data", model[2].bias / 2))
+    with pytest.raises(ValueError, match=r"rewrote its parameter '2\.bias'"):
+        limpet.importance(model, [data()])

@@ -82,3 +82,14 @@ def test_a_bad_damping_is_refused(damping):
     penalty = Penalty(mlp(), KroneckerFisher(), strength=1.0)
     with pytest.raises((ValueError, TypeError), match="`damping` must be"):
         penalty.precondition(damping)
+
+
+def test_a_bias_frozen_between_tasks_leaves_both_protected():
+    model, tasks = nn.Linear(3, 1), torch.tensor([[1.0, 0, 0], [1, 1, 0]])
+    penalty = Penalty(model, KroneckerFisher(merge=True), strength=0.0)
+    for x in tasks:
+        penalty.consolidate([x[None]], likelihood=Gaussian())
+        model.bias.requires_grad_(False)
+    model.weight.grad = torch.tensor([[0.0, 1, 1]])
+    penalty.precondition(1e-8)
+    assert model.weight.grad[0].tolist() == pytest.approx([0, 0, 1], abs=1e-6)

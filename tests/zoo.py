@@ -206,6 +206,20 @@ FAST = {
         ),
         SEQUENCES,
     ),
+    "repeated token": (
+        lambda: net(
+            lambda m, x: torch.cat([m.token.repeat(len(x), 1, 1), x], 1), token=torch.randn(1, 2, 4)
+        ),
+        SEQUENCES,
+    ),
+    "cosine classifier": (
+        lambda: net(
+            lambda m, x: F.linear(x, F.normalize(m.w)) * m.scale.clamp(max=9).exp(),
+            w=torch.randn(4, 4),
+            scale=torch.tensor(0.5),
+        ),
+        VECTORS,
+    ),
     "embedding": (lambda: stack(nn.Embedding(4, 4)), TOKENS),
     "embedding padding": (lambda: stack(nn.Embedding(4, 4, padding_idx=1)), TOKENS),
     "embedding sparse": (lambda: stack(nn.Embedding(4, 4, sparse=True)), TOKENS),
@@ -268,6 +282,7 @@ FAST = {
 # These need the general path for some parameters, or may.
 ODD = {
     "instance norm": (lambda: stack(nn.InstanceNorm2d(4, affine=True)), IMAGES),
+    "tiled": (lambda: net(lambda m, x: x * m.w.repeat(len(x), 2), w=torch.randn(1, 2)), VECTORS),
     "bilinear": (lambda: net(lambda m, x: m.a(x, x.sin()), a=nn.Bilinear(4, 4, 4)), VECTORS),
     "embedding bag": (lambda: stack(nn.EmbeddingBag(4, 4)), TOKENS),
     "embedding by frequency": (lambda: stack(nn.Embedding(4, 4, scale_grad_by_freq=True)), TOKENS),

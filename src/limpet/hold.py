@@ -32,6 +32,8 @@ class Hold:
         """The hold on a model that may since have moved, grown or been renumbered."""
         if self._is_current():
             return self
+        for name in self._displaced(self._moves()):
+            raise _mismatch(name, "it was removed, and a later module has taken its number", remedy)
         hold = self.renumbered()
         parameters = {
             name: _match(self.model, name, shape, remedy)
@@ -51,21 +53,24 @@ class Hold:
                 return False
         return True
 
-    def renumbered(self) -> "Hold":
-        """Follows parameters that an insertion into a list of modules has given new numbers.
-
-        Matched by name alone, the inserted module would be held in place of the old one.
-        """
+    def _moves(self) -> dict[str, str]:
+        """The new names of parameters that a change to a list of modules has renumbered."""
         names_now = {parameter: name for name, parameter in named_parameters(self.model).items()}
-        moves = {
+        return {
             name: now
             for name, parameter in self.parameters.items()
             if (now := names_now.get(parameter)) is not None
             and find(self.model, name) is not parameter
             and _unnumbered(now) == _unnumbered(name)
         }
-        # Names decide, where following would put two holds on one parameter.
-        if not moves or set(moves.values()) & (self.parameters.keys() - moves.keys()):
+
+    def _displaced(self, moves: dict[str, str]) -> list[str]:
+        return [name for name in moves.values() if name in self.parameters and name not in moves]
+
+    def renumbered(self) -> "Hold":
+        """Matched by name alone, an inserted module would be held in place of the old one."""
+        moves = self._moves()
+        if not moves or self._displaced(moves):
             return self
         return Hold(
             self.model,
@@ -85,6 +90,7 @@ class Hold:
         for name in sorted(released.difference(known)):
             raise unknown_name(name, known, "that this penalty holds")
         gone = {name for name in released if find(self.model, name) is None}
+        gone |= released.intersection(hold._displaced(hold._moves()))
         return replace(
             hold,
             memory=hold.memory.without(released),
@@ -126,4 +132,8 @@ def _match(model: nn.Module, name: str, shape: tuple[int, ...], remedy: str) -> 
         problem = "it is now sharded (FSDP, ZeRO-3), and limpet needs whole parameters"
     else:
         return parameter
-    raise ValueError(f"The penalty holds {name!r}, but {problem}. " + remedy.format(name=name))
+    raise _mismatch(name, problem, remedy)
+
+
+def _mismatch(name: str, problem: str, remedy: str) -> ValueError:
+    return ValueError(f"The penalty holds {name!r}, but {problem}. " + remedy.format(name=name))

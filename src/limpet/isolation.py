@@ -24,10 +24,10 @@ def isolated(model: nn.Module, parameters: Iterable[Tensor]) -> Iterator[None]:
         if "torch._dynamo" in sys.modules:  # if not, nothing is compiled, and importing it is slow
             stack.enter_context(torch.compiler.set_stance("force_eager"))
 
+        stack.enter_context(_unchanged_weights(model))
+        _enter_evaluation_mode(stack, model)
         for module in model.modules():
-            stack.callback(setattr, module, "training", module.training)
             _keep_tensors(stack, module)
-        model.eval()
         for parameter in parameters:
             stack.callback(parameter.requires_grad_, parameter.requires_grad)
             parameter.requires_grad_()
@@ -44,6 +44,33 @@ def isolated(model: nn.Module, parameters: Iterable[Tensor]) -> Iterator[None]:
         yield
 
 
+def _enter_evaluation_mode(stack: ExitStack, model: nn.Module) -> None:
+    """Sets the flags directly, for an overridden `eval()` may merge an adapter out of the graph."""
+    training = [module for module in model.modules() if module.training]
+    for module in model.modules():
+        stack.callback(setattr, module, "training", module.training)
+    for module in training:
+        if type(module).train is not nn.Module.train:
+            stack.callback(module.train)  # it may have caches of evaluation mode to clear
+        module.training = False
+
+
+@contextmanager
+def _unchanged_weights(model: nn.Module) -> Iterator[None]:
+    def checksums() -> dict[str, Tensor]:
+        named = model.named_parameters()
+        return {name: p.detach().sum().nan_to_num() for name, p in named if not p.is_meta}
+
+    before = checksums()
+    yield
+    for name, checksum in checksums().items():
+        if name in before and not torch.equal(checksum, before[name]):
+            raise ValueError(
+                f"The model rewrote its parameter {name!r} when it ran in evaluation mode, so the "
+                "curvature would not belong to the weights that it trains with. Turn that off."
+            )
+
+
 def _run_plainly(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
     return function(*args)
 
@@ -58,7 +85,7 @@ def _keep_tensors(stack: ExitStack, module: nn.Module) -> None:
 
 
 def _restore_buffer(module: nn.Module, name: str, buffer: Tensor, values: Tensor) -> None:
-    current = module._buffers.get(name)
+    current = getattr(module, name, None)
     # A cache that has grown stays: the module remembers its new size elsewhere too.
     if current is not None and current.shape == values.shape == buffer.shape:
         module._buffers[name] = buffer

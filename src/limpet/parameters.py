@@ -1,7 +1,7 @@
 """Parameters by name, the same with and without compile and data-parallel wrappers."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
@@ -9,10 +9,14 @@ from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 
+def _get(members: Mapping[str, Any], name: str) -> Any:
+    return members[name] if name in members else None  # noqa: SIM401 (TorchScript's lack `get`)
+
+
 def unwrap(module: nn.Module) -> nn.Module:
     while True:
         children = module._modules
-        inner = children.get("_orig_mod")
+        inner = _get(children, "_orig_mod")
         if inner is None and "module" in children:
             parallel = isinstance(module, DataParallel | DistributedDataParallel)
             inner = children["module"] if parallel else None
@@ -50,11 +54,11 @@ def find(model: nn.Module, name: str) -> Tensor | None:
     path, last = _split(name)
     module = unwrap(model)
     for step in path:
-        child = module._modules.get(step)
+        child = _get(module._modules, step)
         if child is None:
             return None
         module = unwrap(child)
-    return module._parameters.get(last)
+    return _get(module._parameters, last)
 
 
 def own_names(model: nn.Module, names: Iterable[str], argument: str) -> list[str]:

@@ -1,14 +1,15 @@
 """Turning gradients away from what old tasks use."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise, product
 
 import torch
 from torch import Tensor
 
 from limpet.arguments import check_number, is_array
-from limpet.curvature import split_matrix
-from limpet.state.kronecker import layer_matrix
+from limpet.curvature import Block, split_matrix
+from limpet.state.kronecker import HeldLayer, layer_matrix
 from limpet.state.memory import Memory
 
 Damping = float | Sequence[float] | Mapping[str, float]
@@ -57,50 +58,86 @@ class Preconditioner:
         self._memory = memory
         self._parameters = parameters
         self._names = names
-        self._inverses: dict[object, tuple[dict[str, Tensor], list[Tensor]]] = {}
+        self._layers = _joined_layers(memory.layers)
+        self._spectra: dict[tuple[Block, ...], tuple[Tensor, Tensor]] = {}
+        self._inverses: dict[Hashable, _Inverses] = {}
 
     def apply(self, damping: Damping) -> None:
-        key = damping_key(damping)
-        if key not in self._inverses:
-            with torch.inference_mode(False):
-                inverses = self._invert(damping_by_layer(damping, self._names()))
-            if len(self._inverses) == _DAMPINGS_KEPT:
-                del self._inverses[next(iter(self._inverses))]
-            self._inverses[key] = inverses
-        shares, matrices = self._inverses[key]
-
+        inverses = self._inverses_for(damping)
         with torch.no_grad():
-            for name, share in shares.items():
+            for name, share in inverses.shares.items():
                 if (gradient := self._parameters[name].grad) is not None:
                     gradient.mul_(share)
-            for layer, inverse in zip(self._memory.layers, matrices, strict=True):
-                parameters = {block.name: self._parameters[block.name] for block in layer.blocks}
-                present = {name: p.grad for name, p in parameters.items() if p.grad is not None}
-                if present:
-                    absent = {
-                        n: torch.zeros_like(p) for n, p in parameters.items() if p.grad is None
-                    }
-                    matrix = layer_matrix(layer.blocks, present | absent, layer.groups).to(inverse)
+            for blocks, terms in self._layers:
+                gradients = {
+                    block.name: gradient
+                    for block in blocks
+                    if (gradient := self._parameters[block.name].grad) is not None
+                }
+                # A frozen bias cannot make up for the weight's move, so it leaves S too.
+                if moving := tuple(block for block in blocks if block.name in gradients):
+                    if moving not in inverses.matrices:
+                        own_damping = inverses.damping[layer_of(moving[0].name)]
+                        inverses.matrices[moving] = self._invert(moving, terms, own_damping)
+                    inverse = inverses.matrices[moving]
+                    matrix = layer_matrix(moving, gradients, len(inverse)).to(inverse)
                     turned = torch.bmm(matrix, inverse, out=torch.empty_like(matrix))
-                    for name, values in split_matrix(layer.blocks, turned).items():
-                        if name in present:
-                            present[name].copy_(values)
+                    for name, values in split_matrix(moving, turned).items():
+                        gradients[name].copy_(values)
 
-    def _invert(self, damping: dict[str, float]) -> tuple[dict[str, Tensor], list[Tensor]]:
-        shares = {
-            name: 1 / (1 + held.curvature.double() / damping[layer_of(name)])
-            for name, held in self._memory.diagonals.items()
-        }
-        shares = {n: share.to(self._memory.diagonals[n].curvature) for n, share in shares.items()}
-        matrices = []
-        for layer, (values, vectors) in zip(self._memory.layers, self._spectra, strict=True):
-            kept = 1 / (1 + values / damping[layer_of(layer.blocks[0].name)])
-            matrices.append(((vectors * kept.unsqueeze(-2)) @ vectors.mT).to(layer.input_sum))
-        return shares, matrices
+    def _inverses_for(self, damping: Damping) -> "_Inverses":
+        key = damping_key(damping)
+        if key not in self._inverses:
+            by_layer = damping_by_layer(damping, self._names())
+            shares = {
+                name: (1 / (1 + held.curvature.double() / by_layer[layer_of(name)])).to(held.anchor)
+                for name, held in self._memory.diagonals.items()
+            }
+            if len(self._inverses) == _DAMPINGS_KEPT:
+                del self._inverses[next(iter(self._inverses))]
+            self._inverses[key] = _Inverses(by_layer, shares, {})
+        return self._inverses[key]
 
-    @cached_property
-    def _spectra(self) -> list[tuple[Tensor, Tensor]]:
-        return [_spectrum(layer.input_sum) for layer in self._memory.layers]
+    def _invert(self, blocks: tuple[Block, ...], terms: list[HeldLayer], damping: float) -> Tensor:
+        if blocks not in self._spectra:
+            self._spectra[blocks] = _spectrum(_input_sum(blocks, terms))
+        values, vectors = self._spectra[blocks]
+        kept = 1 / (1 + values / damping)
+        return ((vectors * kept.unsqueeze(-2)) @ vectors.mT).to(terms[0].input_sum)
+
+
+@dataclass(frozen=True)
+class _Inverses:
+    damping: dict[str, float]
+    shares: dict[str, Tensor]
+    matrices: dict[tuple[Block, ...], Tensor]
+
+
+def _joined_layers(layers: Iterable[HeldLayer]) -> list[tuple[list[Block], list[HeldLayer]]]:
+    """A layer that was held with its bias for some tasks and without for others still has one S."""
+    joined: list[tuple[list[Block], list[HeldLayer]]] = []
+    for layer in sorted(layers, key=lambda layer: -len(layer.blocks)):
+        for blocks, terms in joined:
+            if set(layer.blocks) <= set(blocks):
+                terms.append(layer)
+                break
+        else:
+            joined.append((list(layer.blocks), [layer]))
+    return joined
+
+
+def _input_sum(blocks: tuple[Block, ...], terms: list[HeldLayer]) -> Tensor:
+    def spans(blocks: tuple[Block, ...]) -> dict[Block, slice]:
+        edges = pairwise(accumulate((block.columns for block in blocks), initial=0))
+        return {block: slice(*edge) for block, edge in zip(blocks, edges, strict=True)}
+
+    width, to = sum(block.columns for block in blocks), spans(blocks)
+    total = terms[0].input_sum.new_zeros(terms[0].groups, width, width)
+    for term in terms:
+        of = spans(term.blocks)
+        for row, column in product(to.keys() & of.keys(), repeat=2):
+            total[:, to[row], to[column]] += term.input_sum[:, of[row], of[column]]
+    return total
 
 
 def _spectrum(matrix: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from limpet.data.batches import Batch, count_examples, take, to_device
+from limpet.data.batches import Batch, count_examples, take, tensors, to_device
 from limpet.data.predictions import Forward, Prediction, predict
 from limpet.data.subsets import Reservoir
 from limpet.isolation import isolated
@@ -29,9 +29,15 @@ class Task:
     generator: torch.Generator
     """Private and on the CPU, so that drawing from it disturbs nobody."""
     one_shot: bool
+    loader_generators: list[torch.Generator]
+    """The data loader's own, with which a shuffled pass can be replayed."""
+    widened: bool = False
+    """Half-precision inputs become float32, because the model has."""
     progress: Progress = field(default_factory=Progress)
     _independence_checked: bool = False
     _anything_counted: bool = False
+    _writes_to_batch: bool | None = None
+    _axes: dict[str, int] = field(default_factory=dict)
 
     def batches(self) -> Iterator[tuple[Batch, int]]:
         """Each batch that has examples, with their number. No examples at all is an error."""
@@ -65,10 +71,11 @@ class Task:
         distribution = self.likelihood.bind(self._predict(batch))
         if not distribution.outputs.requires_grad:
             raise cut_off_error()
-        if not self._independence_checked and len(distribution.outputs) > 1:
-            self._independence_checked = True
-            self._check_independence(batch, distribution)
-        self._anything_counted = self._anything_counted or bool(distribution.counted.any())
+        if not self._independence_checked and distribution.counted.any():
+            self._anything_counted = True
+            if len(distribution.outputs) > 1:
+                self._independence_checked = True
+                self._check_independence(batch, distribution)
         return distribution
 
     def require_counted_targets(self) -> None:
@@ -79,28 +86,31 @@ class Task:
             )
 
     def _predict(self, batch: Batch) -> Prediction:
+        """Examples are run more than once, so a model that writes to its input gets a copy."""
         device = next(self.model.parameters()).device
-        return predict(self.model, to_device(batch, device), self.forward)
+        copy = self._writes_to_batch is not False
+        moved = to_device(batch, device, copy=copy, widened=self.widened)
+        versions = [(tensor, tensor._version) for tensor in tensors(moved)]
+        prediction = predict(self.model, moved, self.forward, self._axes)
+        written = any(tensor._version != version for tensor, version in versions)
+        self._writes_to_batch = self._writes_to_batch or written
+        return prediction
 
     def _check_independence(self, batch: Batch, together: Distribution) -> None:
-        """The last example must give the same outputs alone as it did in its batch."""
+        """An example must give the same outputs alone as it did in its batch."""
+        example = int(together.counted.any(1).nonzero()[-1])
+        expected = together.counted_outputs()[example].nan_to_num(0, 0, 0)
+        dtypes = {together.outputs.dtype} | {value.dtype for value in self.parameters.values()}
+        tolerance = max(map(agreement_tolerance, dtypes)) * (1 + expected.abs().max())
 
-        def last_outputs(part: Batch) -> Tensor:
-            with torch.no_grad():
-                return self.likelihood.bind(self._predict(part)).counted_outputs()[-1]
-
-        def differs(outputs: Tensor) -> bool:
+        def differs(part: Batch, place: int) -> bool:
+            outputs = self.likelihood.bind(self._predict(part)).counted_outputs()[place]
             if outputs.shape != expected.shape:  # the model trims each batch's padding
                 return False
-            gap = (outputs - expected).nan_to_num(0, 0, 0).abs().max()
-            return bool(gap > tolerance * (1 + expected.nan_to_num(0, 0, 0).abs().max()))
+            return bool((outputs.nan_to_num(0, 0, 0) - expected).abs().max() > tolerance)
 
-        with torch.no_grad():
-            expected = together.counted_outputs()[-1]
-        dtypes = {together.outputs.dtype} | {value.dtype for value in self.parameters.values()}
-        tolerance = max(map(agreement_tolerance, dtypes))
         # A model that draws noise differs from itself, which says nothing of coupling.
-        if differs(last_outputs(take(batch, slice(-1, None)))) and not differs(last_outputs(batch)):
+        if differs(take(batch, slice(example, example + 1)), 0) and not differs(batch, example):
             raise ValueError(
                 "The model couples the examples of a batch: an example's outputs change when it "
                 "is run alone, so it has no gradient of its own. Look for batch statistics, or "
@@ -116,6 +126,12 @@ def cut_off_error() -> ValueError:
     )
 
 
+def _is_one_batch(batches: Any) -> bool:
+    if isinstance(batches, tuple | list) and all(isinstance(part, Tensor) for part in batches):
+        return len({part.ndim for part in batches}) > 1  # inputs and labels
+    return isinstance(batches, Mapping | str) or (isinstance(batches, Tensor) and batches.ndim <= 2)
+
+
 @contextmanager
 def open_task(
     model: nn.Module,
@@ -128,8 +144,7 @@ def open_task(
     generator: torch.Generator | None,
 ) -> Iterator[Task]:
     """Check the user's arguments, and keep the model isolated while the task is open."""
-    unbatched = isinstance(batches, Tensor) and batches.ndim <= 2
-    if unbatched or isinstance(batches, Mapping | str) or not isinstance(batches, Iterable | None):
+    if _is_one_batch(batches) or not isinstance(batches, Iterable | None):
         raise TypeError(
             f"`batches` must be an iterable of batches, but got a {type(batches).__name__}. "
             "Pass a DataLoader, or put a single batch in a list."
@@ -144,6 +159,9 @@ def open_task(
     if not isinstance(generator, torch.Generator | None):
         raise TypeError(f"`generator` must be a torch.Generator, but got {generator!r}.")
 
+    generators = [
+        getattr(o, "generator", None) for o in (batches, getattr(batches, "sampler", None))
+    ]
     model = unwrap(model)
     with isolated(model, parameters.values()):
         device = "cpu" if generator is None else generator.device
@@ -157,6 +175,7 @@ def open_task(
             optimizer,
             torch.Generator().manual_seed(seed),
             one_shot=isinstance(batches, Iterator),
+            loader_generators=[g for g in generators if isinstance(g, torch.Generator)],
         )
         try:
             yield task

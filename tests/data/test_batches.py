@@ -42,6 +42,8 @@ def test_further_items_of_a_tuple_are_ignored():
     [
         (torch.zeros(3, 4), {}, "iterable of batches"),
         ({"x": torch.zeros(3, 4)}, {}, "iterable of batches"),
+        ((torch.zeros(3, 4), torch.zeros(3)), {}, "single batch in a list"),
+        ([torch.eye(4).to_sparse()], {}, "sparse"),
         ([np.zeros((3, 4))], {}, "ndarray"),
         ([(torch.zeros(3, 4), torch.zeros(2))], {}, "different lengths"),
         ([(torch.zeros(3, 4), [0, 1, 2])], {}, "Make it a tensor"),

@@ -96,19 +96,63 @@ def test_bert(head, shape, kind):
     assert_same(actual, unpadded_fisher(model, batch, labels, kind))
 
 
-def test_an_encoder_decoder_is_not_shifted():
+def t5():
     config = transformers.T5Config(
         vocab_size=5, d_model=4, d_kv=2, d_ff=4, num_layers=1, num_heads=2, decoder_start_token_id=0
     )
-    model = transformers.T5ForConditionalGeneration(config).double().eval()
-    batch = padded() | {"labels": torch.tensor([[1, 2, 3], [4, -100, -100]] * 2 + [[2, 2, -100]])}
+    return transformers.T5ForConditionalGeneration(config).double().eval()
+
+
+def bart_decoder():
+    config = transformers.BartConfig(
+        vocab_size=5, d_model=4, decoder_layers=1, decoder_attention_heads=2, decoder_ffn_dim=4
+    )
+    return transformers.BartForCausalLM(config).double().eval()
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, inner, head=None):
+        super().__init__()
+        self.inner, self.head = inner, head or torch.nn.Identity()
+
+    def forward(self, **inputs):
+        return self.head(self.inner(**inputs).logits)
+
+
+def test_a_tagger_on_a_language_model_is_not_shifted():
+    model = Wrapper(gpt2(), torch.nn.Linear(5, 3).double())
+    batch, labels = padded([4, 4]), torch.randint(3, (2, 4))
+    actual = limpet.importance(model, [batch | {"labels": labels}], DiagonalFisher("empirical"))
+    call = lambda model, ids: model(input_ids=ids)  # noqa: E731
+    assert_same(actual, reference.fisher(model, batch["input_ids"], labels, "empirical", call=call))
+
+
+@pytest.mark.parametrize("build", [bert, t5])
+def test_more_padding_leaves_kronecker_factors_alone_under_forward_too(build):
+    model, batch = build(), padded()
+    labels = {"labels": torch.randint(3, (5,) if build is bert else (5, 3))}
+    longer = {key: torch.nn.functional.pad(values, (0, 7)) for key, values in batch.items()}
+    estimator = limpet.KroneckerFisher("empirical")
+    expected = limpet.importance(model, [batch | labels], estimator)
+    for forward in (None, lambda model, batch: (model(**batch), batch["labels"])):
+        actual = limpet.importance(model, [longer | labels], estimator, forward=forward)
+        assert_same(actual, expected, 1e-5)
+
+
+@pytest.mark.parametrize("build", [t5, bart_decoder])
+def test_models_that_do_not_shift_agree_with_their_own_loss_even_when_wrapped(build):
+    model = build()
+    batch = padded() | {
+        "labels": torch.tensor([[1, 2, 3, 4], [4, 1, -100, -100]] + [[2, 2, 3, -100]] * 3)
+    }
     terms = []
     for n in range(5):
         example = {key: values[n : n + 1] for key, values in batch.items()}
         total = model(**example).loss * (example["labels"] != -100).sum()
         terms.append({name: g**2 for name, g in reference.gradient(model, total).items()})
-    actual = limpet.importance(model, [batch], DiagonalFisher("empirical"))
-    assert_same(actual, reference.mean(terms, 5), 1e-5)
+    for prefix, outer in (("", model), ("inner.", Wrapper(model))):
+        actual = limpet.importance(outer, [batch], DiagonalFisher("empirical"))
+        assert_same(actual, {prefix + n: v for n, v in reference.mean(terms, 5).items()}, 1e-5)
 
 
 @pytest.mark.parametrize("build", [gpt2, llama, bert, lora])

@@ -198,3 +198,12 @@ def test_named_parameters_may_be_frozen():
 def test_bad_settings_are_refused(make):
     with pytest.raises((ValueError, TypeError), match="must be"):
         make()
+
+
+@pytest.mark.parametrize("kind", ["empirical", "batched"])
+def test_float16_between_float32_ends_does_not_underflow(kind):
+    model = coin()
+    model.weight.data[0] = 20
+    forward = torch.autocast("cpu", torch.float16)(lambda m, batch: (m(batch[0]).float(), batch[1]))
+    actual = weights(model, [(torch.ones(2, 1), torch.tensor([0, 0]))], kind, forward=forward)
+    assert actual.tolist() == pytest.approx([math.exp(-40)] * 2, rel=0.01, abs=0)

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import limpet
 from limpet import HessianFree
 from tests import reference, zoo
-from tests.helpers import Net, batches, data, mlp, shake, trained_optimizer
+from tests.helpers import Net, batches, coin, data, mlp, shake, trained_optimizer
 
 EIGENVECTOR = HessianFree("eigenvector", tolerance=1e-9, max_iterations=2000)
 
@@ -164,3 +164,21 @@ def test_a_missing_second_derivative_is_an_error():
     model = Net(lambda m, x: m.b(Square.apply(m.a(x))), a=nn.Linear(4, 4), b=nn.Linear(4, 3))
     with pytest.raises(ValueError, match="second derivatives"):
         limpet.importance(model.double(), [data()], EIGENVECTOR)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_does_not_underflow(dtype):
+    """The Hessian's top eigenvalue is x² / 2, and its eigenvector (1, −1) / √2."""
+    model, loader = coin(dtype), [(torch.full((1, 1), 1e-4, dtype=dtype), torch.tensor([0]))]
+    weight = model.weight
+    actual = flat(model, loader, HessianFree("eigenvector"))
+    assert actual.tolist() == pytest.approx([5e-9 / 2**0.5] * 2, rel=0.01, abs=0)
+    assert model.weight is weight
+
+
+def test_calibration_replays_a_shuffled_loader_too():
+    model, dataset = mlp(), TensorDataset(*data(20))
+    loader = DataLoader(dataset, 8, True, drop_last=True, generator=torch.Generator())
+    penalty = limpet.Penalty(model, HessianFree("eigenvector"), strength=1.0, calibrate=True)
+    penalty.consolidate(loader)
+    assert "16 examples" in penalty.describe()

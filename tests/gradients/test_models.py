@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 import limpet
 from limpet.gradients import diagonal_sums, engine
@@ -125,7 +126,7 @@ def test_a_large_batch_takes_few_forward_passes():
     calls = []
     model.register_forward_pre_hook(lambda *_: calls.append(1))
     limpet.importance(model, [(x, y)])
-    assert len(calls) <= 3
+    assert len(calls) <= 4
 
 
 def test_batch_statistics_are_refused_by_name():
@@ -143,7 +144,7 @@ def test_batch_statistics_are_refused_by_name():
 )
 def test_other_coupling_is_refused(model):
     with pytest.raises(ValueError, match="couples the examples"):
-        limpet.importance(model, [torch.randn(4, 4, 4)])
+        limpet.importance(model, [(torch.randn(3, 4, 4), torch.tensor([0, 1, -100]))])
 
 
 def test_a_fresh_adapter_is_reported():
@@ -162,3 +163,66 @@ def test_exact_fisher_on_cuda(name):
     expected = reference.fisher(model, x, y)
     actual = limpet.importance(model.cuda(), batches(4, x, y), likelihood=limpet.Categorical(-1))
     assert_same(actual, expected)
+
+
+def test_one_hot_dispatch_that_starts_out_in_order_is_checked_again():
+    def dispatch(m, x):
+        tokens = x.flatten(0, 1)
+        expert = F.one_hot((tokens[:, 0] > 0).long(), 2).to(x)
+        place = F.one_hot(((expert.cumsum(0) - 1) * expert).sum(1).long(), len(tokens)).to(x)
+        routes = expert[:, :, None] * place[:, None]
+        queues = torch.einsum("nep,nd->epd", routes, tokens)
+        results = torch.stack([m.a(queues[0]), m.b(queues[1])])
+        return torch.einsum("nep,epd->nd", routes, results).view(x.shape)
+
+    model, x = (
+        zoo.net(dispatch, a=zoo.linear(), b=zoo.linear()).double(),
+        torch.randn(24, 2, 4).double(),
+    )
+    x[:16, :, 0].abs_()
+    assert_same(limpet.importance(model, x.split(8)), reference.fisher(model, x, None))
+
+
+@pytest.mark.parametrize("size", [2, 3, 6])
+@pytest.mark.parametrize("look_up", [F.embedding, lambda i, t: F.one_hot(i, len(t)).to(t) @ t])
+def test_a_computed_table_that_is_first_read_in_order(look_up, size):
+    model = zoo.net(
+        lambda m, ids: look_up(ids, m.a(m.table)), a=zoo.linear(), table=torch.randn(3, 4)
+    )
+    ids = torch.tensor([0, 1, 2, 0, 1, 2, 1, 1, 0, 2, 2, 2])
+    expected = reference.fisher(model.double(), ids, None)
+    assert_same(limpet.importance(model, ids.split(size)), expected)
+
+
+@pytest.mark.parametrize("kind", ["exact", "batched"])
+def test_a_model_that_writes_to_its_input(kind):
+    def halve(m, x):
+        x *= 0.5
+        return m.a(x, x.sin())
+
+    model = zoo.net(halve, a=nn.Bilinear(4, 4, 4)).double()
+    x, y = torch.randn(9, 4).double(), torch.randint(3, (9,))
+    kept = x.clone()
+    actual = limpet.importance(model, [(x, y)], limpet.DiagonalFisher(kind))
+    assert torch.equal(x, kept)
+    exact = kind == "exact"
+    assert_same(
+        actual, reference.fisher(model, x, y) if exact else reference.batched_fisher(model, x, y, 9)
+    )
+
+
+def test_a_bare_squeeze():
+    model, x, y = build("bilinear")
+    actual = limpet.importance(
+        model, batches(5, x, y), forward=lambda m, b: (m(b[0]).squeeze(), b[1].squeeze())
+    )
+    assert_same(actual, reference.fisher(model, x, y))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript():
+    model = nn.Sequential(zoo.linear(), nn.Tanh(), nn.BatchNorm1d(4), nn.Linear(4, 3)).double()
+    x = torch.randn(20, 4).double()
+    assert_same(
+        limpet.importance(torch.jit.script(model), x.split(5)), reference.fisher(model, x, None)
+    )

@@ -98,7 +98,9 @@ def test_log_probabilities_are_logits_and_probabilities_are_warned_of():
         limpet.importance(nn.Sequential(coin(), nn.Softmax(1)), [torch.ones(1, 1)])
     with pytest.warns(UserWarning, match="look like probabilities"):
         limpet.importance(
-            nn.Sequential(coin(), nn.Sigmoid()), [torch.ones(1, 1)], likelihood=Bernoulli()
+            nn.Sequential(coin(), nn.Sigmoid(), nn.Unflatten(1, (2, 1))),
+            [torch.ones(1, 1)],
+            likelihood=Bernoulli(),
         )
 
 

@@ -1,13 +1,14 @@
 """Counting, slicing and joining batches: tensors nested in tuples, lists and mappings."""
 
-import copy
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
+from copy import copy as shallow_copy
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from limpet.arguments import is_array
+from limpet.precision import wide_dtype
 
 Batch = Any
 
@@ -37,7 +38,7 @@ def _map_leaves(change: Callable[[Any], Any], batch: Batch) -> Batch:
         changed = {key: _map_leaves(change, value) for key, value in batch.items()}
         if not isinstance(batch, MutableMapping):
             return changed
-        same_type = copy.copy(batch)
+        same_type = shallow_copy(batch)
         for key, value in changed.items():
             same_type[key] = value
         return same_type
@@ -63,6 +64,10 @@ def count_examples(batch: Batch) -> int:
             "A batch must be tensors with examples on the first axis, nested in tuples, lists or "
             f"mappings, but found {found}. Convert the data with torch.as_tensor and pass an "
             "iterable of batches, such as a DataLoader or [(x, y)]."
+        )
+    if any(tensor.layout != torch.strided for tensor in tensors(batch)):
+        raise TypeError(
+            "A batch holds a sparse or jagged tensor. Make it dense, so it can be sliced."
         )
     if len(sizes) > 1:
         raise ValueError(
@@ -95,15 +100,20 @@ def take(batch: Batch, examples: slice | Tensor) -> Batch:
     return _map_leaves(cut, batch)
 
 
-def to_device(batch: Batch, device: torch.device) -> Batch:
-    """The batch on a device, in tensors that autograd can save."""
+def to_device(batch: Batch, device: torch.device, *, copy: bool, widened: bool) -> Batch:
+    """The batch on a device, in tensors that autograd can save, and at least float32 if asked."""
 
     def move(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
-        return leaf.detach().to(device, copy=leaf.is_inference())
+        dtype = wide_dtype(leaf) if widened and leaf.is_floating_point() else leaf.dtype
+        return leaf.detach().to(device, dtype, copy=copy or leaf.is_inference())
 
     return _map_leaves(move, batch)
+
+
+def tensors(batch: Batch) -> list[Tensor]:
+    return [leaf for leaf in _leaves(batch) if isinstance(leaf, Tensor)]
 
 
 def example_shapes(batch: Batch) -> Hashable:

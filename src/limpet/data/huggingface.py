@@ -8,20 +8,40 @@ from torch import Tensor, nn
 
 _LABEL_KEYS = ("labels", "label")
 _CAUSAL_SUFFIXES = ("ForCausalLM", "LMHeadModel")
-# These generate text, but their labels are not shifted.
-_UNSHIFTED = {"XLNetLMHeadModel", "XLMWithLMHeadModel"}
+# These generate text, but expect labels that are shifted already.
+_UNSHIFTED = {"XLNetLMHeadModel", "XLMWithLMHeadModel", "FlaubertWithLMHeadModel"} | {
+    f"{family}ForCausalLM"
+    for family in (
+        *("Bart", "BigBirdPegasus", "Blenderbot", "BlenderbotSmall", "Marian", "MBart", "Mvp"),
+        *("Pegasus", "PLBart", "CpmAnt", "ProphetNet", "TrOCR", "Whisper"),
+    )
+}
 
 
 def _is_encoder_decoder(model: nn.Module) -> bool:
-    return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
-
-
-def _predicts_next_token(model: nn.Module) -> bool:
     """Looks inside too, for the model may sit in an adapter or a wrapper of the user's."""
-    names = {base.__name__ for kind in set(map(type, model.modules())) for base in kind.__mro__}
-    if _is_encoder_decoder(model) or names & _UNSHIFTED:
+    configs = (getattr(module, "config", None) for module in model.modules())
+    flags = (getattr(config, "is_encoder_decoder", None) for config in configs)
+    return bool(next((flag for flag in flags if flag is not None), False))
+
+
+def _predicts_next_token(model: nn.Module, logits: Tensor, labelled: bool) -> bool:
+    if _is_encoder_decoder(model):
         return False
-    return "GenerationMixin" in names or any(name.endswith(_CAUSAL_SUFFIXES) for name in names)
+    for module in model.modules():
+        names = {base.__name__ for base in type(module).__mro__}
+        if "GenerationMixin" in names or any(name.endswith(_CAUSAL_SUFFIXES) for name in names):
+            if labelled and {type(inner).__name__ for inner in module.modules()} & _UNSHIFTED:
+                return False
+            # A wrapper may put another head, such as a tagger, on a language model.
+            vocabulary = getattr(getattr(module, "config", None), "vocab_size", None)
+            return module is model or vocabulary in (None, logits.shape[-1])
+    return False
+
+
+def attention_masks(batch: Mapping[str, Any]) -> tuple[Tensor, ...]:
+    masks = (batch.get(key) for key in ("attention_mask", "decoder_attention_mask"))
+    return tuple(mask for mask in masks if isinstance(mask, Tensor) and mask.ndim == 2)
 
 
 def model_inputs(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:
@@ -47,7 +67,7 @@ def targets_and_mask(
             f"{tuple(logits.shape)}, so it does not say which outputs are padding. Pass "
             "`forward=` and return (outputs, targets, mask)."
         )
-    if not _predicts_next_token(model):
+    if not _predicts_next_token(model, logits, labels is not None):
         return labels, present
 
     # Shifting the labels, not the logits, spares a copy of the largest tensor.

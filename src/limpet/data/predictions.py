@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from limpet.data.batches import Batch, count_examples
 
 Forward = Callable[[Any, Batch], tuple[Any, ...]]
 
+_ROLES = ("outputs", "targets", "mask")
 _FORWARD_REMEDY = (
     "Pass `forward=lambda model, batch: (outputs, targets)`, with examples on the first axis of "
     "the outputs, and say what they mean with `likelihood=`."
@@ -26,14 +27,21 @@ class Prediction:
     targets: Tensor | None = None
     mask: Tensor | None = None
     """False for each example or position whose outputs do not count."""
-    input_mask: Tensor | None = None
-    """False where the input is padding, when the outputs have no axis of positions."""
+    input_masks: tuple[Tensor, ...] = ()
+    """(examples, positions), false or zero where an input is padding."""
     class_axis: int | None = None
     """Where the model's conventions put the classes, if they say."""
 
 
-def predict(model: nn.Module, batch: Batch, forward: Forward | None) -> Prediction:
-    """Run the model by the user's `forward` or by convention, and check what comes back."""
+def predict(
+    model: nn.Module, batch: Batch, forward: Forward | None, axes: dict[str, int]
+) -> Prediction:
+    """Run the model by the user's `forward` or by convention, and check what comes back.
+
+    `axes` remembers how many axes larger batches gave, to undo a bare `.squeeze()` on one example.
+    """
+    examples = count_examples(batch)
+    input_masks = huggingface.attention_masks(batch) if isinstance(batch, Mapping) else ()
     if forward is not None:
         prediction = _read_result(forward(model, batch))
     elif isinstance(batch, Mapping):
@@ -41,7 +49,16 @@ def predict(model: nn.Module, batch: Batch, forward: Forward | None) -> Predicti
     else:
         inputs, *rest = batch if isinstance(batch, list | tuple) else [batch]
         prediction = Prediction(_logits(_call(model, inputs)), *rest[:1])
-    _check(prediction, count_examples(batch))
+
+    restored = {}
+    for role in _ROLES:
+        if isinstance(value := getattr(prediction, role), Tensor):
+            if examples > 1:
+                axes[role] = value.ndim
+            elif axes.get(role) == value.ndim + 1:
+                restored[role] = value.unsqueeze(0)
+    prediction = replace(prediction, input_masks=input_masks, **restored)  # type: ignore[arg-type]
+    _check(prediction, examples)
     return prediction
 
 
@@ -57,13 +74,7 @@ def _read_result(result: Any) -> Prediction:
 def _predict_mapping(model: nn.Module, batch: Mapping[str, Any]) -> Prediction:
     outputs = _logits(_call(model, **huggingface.model_inputs(model, batch)))
     targets, mask = huggingface.targets_and_mask(model, batch, outputs)
-    return Prediction(
-        outputs,
-        targets,
-        mask,
-        input_mask=batch.get("attention_mask") if outputs.ndim <= 2 else None,
-        class_axis=2 if outputs.ndim == 3 else None,
-    )
+    return Prediction(outputs, targets, mask, class_axis=2 if outputs.ndim == 3 else None)
 
 
 def _call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -88,16 +99,16 @@ def _logits(result: Any) -> Tensor:
             f"The model returned {type(result).__name__}, which is no tensor and has no `.logits`. "
             + _FORWARD_REMEDY
         )
-    if outputs.ndim == 0:
-        raise ValueError(
-            "The model returned one number for the whole batch, probably its loss, but curvature "
-            "is measured from each example's outputs. " + _FORWARD_REMEDY
-        )
     return outputs
 
 
 def _check(prediction: Prediction, examples: int) -> None:
-    for role in ("outputs", "targets", "mask"):
+    if prediction.outputs.ndim == 0:
+        raise ValueError(
+            "The model returned one number for the whole batch, probably its loss, but curvature "
+            "is measured from each example's outputs. " + _FORWARD_REMEDY
+        )
+    for role in _ROLES:
         value = getattr(prediction, role)
         if value is not None and not isinstance(value, Tensor):
             raise TypeError(
@@ -107,7 +118,7 @@ def _check(prediction: Prediction, examples: int) -> None:
             raise ValueError(
                 f"A batch of {examples} examples gave {role} of shape {tuple(value.shape)}. "
                 "limpet cuts batches into slices, so everything must be computed from the batch "
-                "that it is given. " + _FORWARD_REMEDY
+                "that it is given, and no .squeeze() may drop the first axis. " + _FORWARD_REMEDY
             )
     if not prediction.outputs.is_floating_point():
         raise TypeError(

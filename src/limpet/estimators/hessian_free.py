@@ -11,7 +11,7 @@ from limpet.arguments import check_choice, check_number
 from limpet.curvature import Curvature
 from limpet.estimators.base import Estimator, describe_examples, summarise
 from limpet.estimators.momentum import read_momentum
-from limpet.gradients.hessian import Vector, hessian_product
+from limpet.gradients.hessian import Vector, hessian_product, in_full_precision
 from limpet.precision import agreement_tolerance, wide_dtype
 from limpet.task import Task
 
@@ -56,10 +56,12 @@ class HessianFree(Estimator):
         if self.direction == "momentum":
             momentum = read_momentum(task.optimizer, task.parameters)
             vector = _unit(momentum) if self.normalize else momentum
-            product, examples, _ = hessian_product(task.subset(self.max_examples), vector)
+            with in_full_precision(task.subset(self.max_examples)) as wide_task:
+                product, examples, _ = hessian_product(wide_task, vector)
             summary = summarise(examples, task)
         else:
-            product, summary = self._power_iteration(task)
+            with in_full_precision(task) as wide_task:
+                product, summary = self._power_iteration(wide_task)
         diagonals = {name: product[name].abs_() for name in task.parameters if name in product}
         return Curvature(diagonals, dict.fromkeys(diagonals, "|H v|, by double backward"), summary)
 
@@ -129,9 +131,8 @@ class _SameData:
     def __init__(self, task: Task, tolerance: float) -> None:
         self._task = task
         self._tolerance = tolerance
-        owners = (task.source, getattr(task.source, "sampler", None))
-        generators = [torch.default_generator, *(getattr(o, "generator", None) for o in owners)]
-        self._states = [(g, g.get_state()) for g in generators if isinstance(g, torch.Generator)]
+        generators = [torch.default_generator, *task.loader_generators]
+        self._states = [(generator, generator.get_state()) for generator in generators]
         self._first: tuple[int, float] | None = None
 
     def product(self, vector: Vector) -> tuple[Vector, int]:

@@ -16,7 +16,7 @@ class MemoryAware(Estimator):
     """How much each weight moves the outputs: mean over x of `|∇ ‖f(x)‖²|`.
 
     The absolute value is taken for each example, not for each batch. It needs no labels; if there
-    are any, they only say which outputs are ignored.
+    are any, they are checked, and say which outputs are ignored.
 
     Example:
         >>> penalty = limpet.Penalty(torch.nn.Linear(4, 3), limpet.MemoryAware(), strength=1.0)
@@ -52,8 +52,11 @@ class _AnyOutputs(Likelihood):
 
     def bind(self, prediction: Prediction) -> Distribution:
         targets = prediction.targets
-        labelled = targets is not None and not targets.is_floating_point()
-        has_classes = labelled and prediction.outputs[0].numel() > 1
+        has_classes = (
+            targets is not None
+            and not targets.is_floating_point()
+            and targets.numel() < prediction.outputs.numel()
+        )
         if has_classes or self.declared != Categorical():
             return self.declared.bind(prediction)
         return Gaussian().bind(replace(prediction, targets=None))

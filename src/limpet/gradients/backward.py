@@ -26,7 +26,3 @@ def send_backward(
     )
     wide: list[Tensor | None] = [None if g is None else widen(g.to_dense()) for g in gradients]
     return [None if g is None else g * scale for g in wide] if rescale else wide
-
-
-def may_underflow(outputs: Tensor, parameters: dict[str, Tensor]) -> bool:
-    return any(tensor.dtype == torch.float16 for tensor in (outputs, *parameters.values()))

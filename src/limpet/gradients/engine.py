@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from limpet.data.batches import Batch, example_shapes, take
-from limpet.gradients.backward import may_underflow, send_backward
+from limpet.gradients.backward import send_backward
 from limpet.gradients.graph import Node
 from limpet.gradients.planning import Plan, Planner
 from limpet.likelihoods import Distribution
@@ -20,8 +20,8 @@ from limpet.task import Task
 
 CPU_BUDGET = 192 * 2**20
 ACCELERATOR_BUDGET = 2 * 2**30
-# The first examples of each new shape go alone, which makes probing them cheap.
-_FIRST_CHUNK = 3
+# Each new shape of input is probed at two batch sizes, so its first two chunks are tiny.
+_FIRST_CHUNK, _SECOND_CHUNK = 3, 2
 # Longer float32 sums in one matrix product lose digits, and are no faster on a CPU.
 _LARGEST_CHUNK = 1024
 _MANY_PASSES = 500
@@ -74,6 +74,8 @@ class _Engine:
         self._sums = sums
         self._planner = Planner(task.parameters)
         self._chunk_sizes: dict[Hashable, int] = {}
+        self._probed_twice: set[Hashable] = set()
+        self._float16 = False
         self._warned = False
         self.tally = Tally()
 
@@ -81,15 +83,20 @@ class _Engine:
         shapes = example_shapes(batch)
         start = 0
         while start < examples:
-            left = examples - start
-            if shapes in self._chunk_sizes:
-                size = math.ceil(left / math.ceil(left / self._chunk_sizes[shapes]))
-            else:
-                size = min(left, _FIRST_CHUNK)
+            size = self._next_size(examples - start, shapes)
             self._add_chunk(take(batch, slice(start, start + size)), size, shapes)
             start += size
             self.tally.examples += size
             self._task.progress.advance(size)
+
+    def _next_size(self, left: int, shapes: Hashable) -> int:
+        if shapes not in self._chunk_sizes:
+            return left if left <= _FIRST_CHUNK + 1 else _FIRST_CHUNK
+        size = self._chunk_sizes[shapes]
+        if shapes not in self._probed_twice:
+            self._probed_twice.add(shapes)
+            size = min(size, _SECOND_CHUNK)
+        return math.ceil(left / math.ceil(left / size))
 
     def _add_chunk(self, chunk: Batch, examples: int, shapes: Hashable) -> None:
         generator = self._task.generator
@@ -108,6 +115,7 @@ class _Engine:
         plan = self._planner.plan(distribution.outputs, shapes)
         if shapes not in self._chunk_sizes:
             self._chunk_sizes[shapes] = self._chunk_size(plan, distribution)
+            self._float16 = self._float16 or plan.graph.has_float16()
         for name in plan.uses.keys() - self.tally.treatments.keys() | plan.general.keys():
             self.tally.treatments[name] = plan.treatment(name)
 
@@ -131,9 +139,8 @@ class _Engine:
         targets = [GradientEdge(node, 0) for node in nodes] + [parameters[name] for name in names]
         if not targets:
             return
-        rescale = may_underflow(outputs, parameters)
         for vector in self._vectors(distribution):
-            results = send_backward(outputs, vector, targets, rescale=rescale)
+            results = send_backward(outputs, vector, targets, rescale=self._float16)
             if sums is not None:
                 sums.add({n: d for n, d in zip(nodes, results, strict=False) if d is not None})
             for name, gradient in zip(names, results[len(nodes) :], strict=True):

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 Node = Any
@@ -16,6 +17,8 @@ VIEWS = RESHAPES | {"T", "Transpose", "Permute", "Slice", "Select", "Expand", "A
 # Operations that can move rows to places that the data decides.
 _ROUTING = ("Index", "Gather", "Scatter", "Sort", "Topk", "MaskedSelect", "Take", "Put", "Pack")
 _MOST_INDICES_COMPARED = 1024
+# For each product, the slot of its left operand.
+_PRODUCTS = {"Mm": 0, "Bmm": 0, "Addmm": 1, "Baddbmm": 1}
 
 
 def operation(node: Node) -> str:
@@ -35,6 +38,23 @@ def output_shape(node: Node, output: int = 0) -> tuple[int, ...]:
 
 def operand_shape(node: Node, slot: int) -> tuple[int, ...]:
     return output_shape(*node.next_functions[slot])
+
+
+def _mixed_length(node: Node, name: str) -> int:
+    """The length of the axis that an operation sums over or picks from.
+
+    If it grows with the batch, as in the one-hot dispatch of a mixture of experts, the data can
+    move rows between examples. Graphs of two batch sizes then never count as the same.
+    """
+    if name == "Embedding":
+        return operand_shape(node, 0)[0]
+    if name not in _PRODUCTS:
+        return math.prod(operand_shape(node, 0)) // max(1, math.prod(output_shape(node)))
+    left = _PRODUCTS[name]
+    for slot, axis in ((left, -1), (left + 1, -2)):
+        if node.next_functions[slot][0] is not None:
+            return operand_shape(node, slot)[axis]
+    return 0
 
 
 class Graph:
@@ -61,7 +81,7 @@ class Graph:
 
     def structure(self) -> Hashable | None:
         """Equal for two graphs that move rows in the same way; None if the data may decide that."""
-        indices = []
+        indices: list[str | int] = []
         for node in self.nodes:
             name = operation(node)
             if name in ("Index", "IndexSelect"):  # often a fixed choice, such as a task's classes
@@ -71,6 +91,8 @@ class Graph:
                 indices.append(repr([None if i is None else i.tolist() for i in saved]))
             elif is_custom(node) or name == "CopySlices" or any(word in name for word in _ROUTING):
                 return None
+            elif name in _PRODUCTS or name in ("Sum", "Mean", "Embedding"):
+                indices.append(_mixed_length(node, name))
         return (*self._wiring, *indices)
 
     def activations(self, skip: set[Node]) -> int:
@@ -82,6 +104,9 @@ class Graph:
             and operation(node) not in VIEWS
             and operation(node) != "AccumulateGrad"
         )
+
+    def has_float16(self) -> bool:
+        return any(o.dtype == torch.float16 for node in self.nodes for o in node._input_metadata)
 
     def refuse_hidden_parameters(self) -> None:
         for node in self.nodes:

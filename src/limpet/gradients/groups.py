@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from limpet.data.batches import Batch, take
-from limpet.gradients.backward import may_underflow, send_backward
+from limpet.gradients.backward import send_backward
 from limpet.gradients.graph import Graph
 from limpet.task import Task
 
@@ -32,12 +32,12 @@ def group_gradients(task: Task, group_size: int) -> Iterator[tuple[dict[str, Ten
 
 def _gradients(task: Task, piece: Batch) -> list[tuple[str, Tensor]]:
     distribution = task.distribution(piece)
-    outputs, parameters = distribution.outputs, task.parameters
-    Graph(outputs).refuse_hidden_parameters()
+    parameters, graph = task.parameters, Graph(distribution.outputs)
+    graph.refuse_hidden_parameters()
     gradients = send_backward(
-        outputs,
+        distribution.outputs,
         distribution.empirical(),
         list(parameters.values()),
-        rescale=may_underflow(outputs, parameters),
+        rescale=graph.has_float16(),
     )
     return [(name, g) for name, g in zip(parameters, gradients, strict=True) if g is not None]

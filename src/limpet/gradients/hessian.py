@@ -1,5 +1,10 @@
 """Exact Hessian-vector products of a task's mean loss, by double backward."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any, cast
+
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -12,9 +17,26 @@ from limpet.task import Task
 Vector = dict[str, Tensor]
 
 
+@contextmanager
+def in_full_precision(task: Task) -> Iterator[Task]:
+    """Puts float32 copies in place of half-precision weights: second derivatives underflow."""
+    copies: dict[Tensor, Tensor] = {}
+    with ExitStack() as stack:
+        for module in task.model.modules():
+            for tensors in cast(list[dict[str, Any]], [module._parameters, module._buffers]):
+                for name, tensor in list(tensors.items()):
+                    if tensor is not None and tensor.dtype in (torch.float16, torch.bfloat16):
+                        if tensor not in copies:
+                            copies[tensor] = tensor.detach().float()
+                        stack.callback(tensors.__setitem__, name, tensor)
+                        tensors[name] = copies[tensor].requires_grad_(tensor.requires_grad)
+        parameters = {name: copies.get(value, value) for name, value in task.parameters.items()}
+        yield replace(task, parameters=parameters, widened=bool(copies))
+
+
 def hessian_product(task: Task, vector: Vector) -> tuple[Vector, int, float]:
     """H v for the parameters that the outputs use, the number of examples, and the mean loss."""
-    # A unit vector over millions of weights would underflow in float16.
+    # The momentum of a converged model is small enough for its products to underflow.
     scale = max(float(values.abs().max()) for values in vector.values() if values.numel())
     scaled = {name: (values / scale).to(task.parameters[name]) for name, values in vector.items()}
     total: Vector = {}
@@ -34,7 +56,13 @@ def hessian_product(task: Task, vector: Vector) -> tuple[Vector, int, float]:
 
 def _add_batch(task: Task, batch: Batch, vector: Vector, total: Vector) -> float:
     loss = task.distribution(batch).loss()
-    Graph(loss).refuse_hidden_parameters()
+    graph = Graph(loss)
+    graph.refuse_hidden_parameters()
+    if graph.has_float16():
+        raise ValueError(
+            "The forward pass casts to float16, in which second derivatives underflow to zero. "
+            "Leave autocast out of `forward=` for HessianFree, or use bfloat16."
+        )
     parameters = task.parameters
     first = torch.autograd.grad(loss, [*parameters.values()], create_graph=True, allow_unused=True)
     gradients = {name: g for name, g in zip(parameters, first, strict=True) if g is not None}

@@ -118,7 +118,7 @@ class KroneckerSums:
         for name in rest:
             self.unfactored.setdefault(name, "it is not the weight or bias of a factored layer")
         diagonal = self.diagonal.start(plan, distribution, rest)
-        return _ChunkSums(layers, diagonal, _counted_positions(distribution))
+        return _ChunkSums(layers, diagonal, _masks(distribution))
 
 
 def _why_unfactored(uses: list[Use]) -> str | None:
@@ -157,12 +157,10 @@ def _biased_node(graph: Graph, uses: list[Use]) -> Node | None:
     return None
 
 
-def _counted_positions(distribution: Distribution) -> Tensor | None:
-    """False for padding and ignored targets, as (examples, positions); None if there are none."""
-    counted, input_mask = distribution.counted, distribution.prediction.input_mask
-    if input_mask is not None and input_mask.ndim == 2:
-        counted = input_mask.to(counted) & counted.any(1, keepdim=True)
-    return None if counted.all() else counted
+def _masks(distribution: Distribution) -> list[Tensor]:
+    """Those of the inputs and the outputs that leave something out, as (examples, positions)."""
+    masks = [distribution.counted, *distribution.prediction.input_masks]
+    return [mask.bool() for mask in masks if not mask.all()]
 
 
 @dataclass
@@ -180,18 +178,19 @@ class _LayerChunk:
             reached = vectors.any(3).any(1)
             self.reached = reached if self.reached is None else self.reached | reached
 
-    def finish(self, counted: Tensor | None) -> None:
-        """Padding stays out of A. An uncounted position that later ones read is no padding."""
-        present = None
-        if counted is not None:
-            if self.reached is None:
-                return
-            counted = counted.to(self.reached.device)
-            if counted.shape[1] % self.reached.shape[1]:
-                counted = counted.any(1, keepdim=True)
-            else:  # the same positions, perhaps with several outputs each
-                counted = counted.view(*self.reached.shape, -1).any(2)
-            present = self.reached | counted
+    def _present(self, masks: list[Tensor], reached: Tensor) -> Tensor:
+        """Padding stays out of A. A masked position that others read, such as a prompt, is none."""
+        unmasked = torch.ones_like(reached)
+        for mask in masks:
+            same_positions = mask.shape[1] % reached.shape[1] == 0  # perhaps several outputs each
+            by_position = mask.reshape(len(mask), reached.shape[1] if same_positions else 1, -1)
+            unmasked &= by_position.any(2).to(reached.device)
+        return reached | unmasked
+
+    def finish(self, masks: list[Tensor]) -> None:
+        if masks and self.reached is None:
+            return
+        present = None if self.reached is None else self._present(masks, self.reached)
         assert self.site.inputs is not None
         inputs = self.layout.by_example(self.site.inputs)
         # Pieces are larger than the diagonal's, since each must repay a pass over the factor.
@@ -206,15 +205,15 @@ class _LayerChunk:
 class _ChunkSums:
     layers: list[_LayerChunk]
     diagonal: ChunkSums
-    counted: Tensor | None
+    masks: list[Tensor]
 
     def add(self, deltas: Deltas) -> None:
         self.diagonal.add(deltas)
         for layer in self.layers:
             if layer.site.node in deltas:
-                layer.add(deltas[layer.site.node], track_reach=self.counted is not None)
+                layer.add(deltas[layer.site.node], track_reach=bool(self.masks))
 
     def finish(self) -> None:
         self.diagonal.finish()
         for layer in self.layers:
-            layer.finish(self.counted)
+            layer.finish(self.masks)

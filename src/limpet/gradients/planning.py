@@ -1,7 +1,7 @@
 """Choosing, for each parameter, between the fast rules and the general path."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from torch import Tensor
@@ -14,8 +14,8 @@ from limpet.gradients.rules.base import Layout, Site
 
 _MOST_GRAPHS_REMEMBERED = 512
 
-_Layouts = dict[tuple[int, int], Layout | None]
-"""Settled layouts, by a site's place in the graph and its slot."""
+_Layouts = dict[tuple[int, int], set[Layout | None]]
+"""What the probes have settled, by a site's place in the graph and its slot."""
 
 
 @dataclass
@@ -116,12 +116,16 @@ class _Sites:
             return False
         if examples == 1:
             self.layouts[site] = Layout(1, 1, site.row_count)
-        elif self._place(site) in self._known:
-            layout = self._known[self._place(site)]
-            if layout is None:
-                return False
-            if layout.positions * examples == site.row_count:
-                self.layouts[site] = replace(layout, examples=examples)
+            return True
+        found = self._known.get(self._place(site), set())
+        if None in found:
+            return False
+        # At one batch size, a shared table can pass for examples by chance. At two, it cannot.
+        patterns = {(layout.outer, layout.inner) for layout in found if layout is not None}
+        if len(found) > 1 and len(patterns) == 1:
+            outer, inner = patterns.pop()
+            if outer * examples * inner == site.row_count:
+                self.layouts[site] = Layout(outer, examples, inner)
         return True
 
     def verify(self, sites: list[Site]) -> bool:
@@ -130,7 +134,7 @@ class _Sites:
         if unknown:
             for site, finding in zip(unknown, self.probe.find_layouts(unknown), strict=True):
                 if finding.settled:
-                    self._known[self._place(site)] = finding.layout
+                    self._known.setdefault(self._place(site), set()).add(finding.layout)
                 if finding.layout is None:
                     self._sites[site.node, site.slot] = None
                 else:

@@ -21,7 +21,7 @@ _STEPS = (
     | _COPIES
     | {"Split", "SplitWithSizes", "Unbind", "Cat", "Stack", "Repeat", "Index", "Embedding"}
     | {"Add", "Sub", "Mul", "Div", "Neg", "Exp", "Sigmoid", "Tanh", "Softplus", "Mm", "Addmm"}
-    | {"WeightNormInterface"}
+    | {"Pow", "Sqrt", "Abs", "Clamp", "ClampMin", "LinalgVectorNorm", "WeightNormInterface"}
 )
 _MOST_STEPS = 8
 

@@ -1,5 +1,6 @@
 """Likelihoods under which every output is a prediction of its own."""
 
+import re
 import warnings
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -19,6 +20,10 @@ from limpet.likelihoods.base import (
     squeezed,
 )
 from limpet.precision import widen
+
+_REARRANGEMENT = re.compile(
+    "(View|UnsafeView|Squeeze|Unsqueeze|Select|Slice|Permute|Transpose|Clone|ToCopy)Backward"
+)
 
 
 @dataclass(frozen=True)
@@ -117,6 +122,13 @@ class _Elementwise(Distribution):
         return self._restore(self._values)
 
 
+def _comes_from_sigmoid(outputs: Tensor) -> bool:
+    node = outputs.grad_fn
+    while node is not None and _REARRANGEMENT.match(node.name()):
+        node = node.next_functions[0][0]
+    return node is not None and node.name() == "SigmoidBackward0"
+
+
 class _Events(_Elementwise):
     def __init__(self, prediction: Prediction) -> None:
         super().__init__(prediction)
@@ -125,7 +137,7 @@ class _Events(_Elementwise):
                 "A target is out of range: Bernoulli needs them between 0 and 1. To leave "
                 "targets out, return (outputs, targets, mask) from `forward=`."
             )
-        if type(self.outputs.grad_fn).__name__ == "SigmoidBackward0":
+        if _comes_from_sigmoid(self.outputs):
             warnings.warn(
                 "The outputs look like probabilities, but Bernoulli reads them as logits and "
                 "applies a second sigmoid. Return the logits instead.",

@@ -32,6 +32,7 @@ RULES: dict[str, dict[int, type[Site]]] = {
     "Add": {0: Shift, 1: Shift},
     "Sub": {0: Shift, 1: Subtrahend},
     "Expand": {0: Shift},
+    "Repeat": {0: Shift},
     "Mul": {0: Gain, 1: Gain},
     "Div": {1: Divisor},
     "PreluKernel": {1: Slope},

@@ -21,11 +21,13 @@ class Shift(Site):
         missing = len(self.output_shape) - len(self.operand_shape)
         aligned = (1,) * missing + self.operand_shape
         self._row_axes = tuple(axis for axis, size in enumerate(aligned) if size == 1)
+        self._broadcast = all(a in (1, b) for a, b in zip(aligned, self.output_shape, strict=True))
 
     @property
     def applies(self) -> bool:
         # addmm scales its bias by beta, and add its second operand by alpha.
-        return all(getattr(self.node, f"_saved_{scale}", 1) == 1 for scale in ("alpha", "beta"))
+        scales = (getattr(self.node, f"_saved_{scale}", 1) for scale in ("alpha", "beta"))
+        return self._broadcast and all(scale == 1 for scale in scales)
 
     @property
     def row_count(self) -> int:
