@@ -26,24 +26,33 @@ class Case:
     examples: int
     batch_sizes: tuple[int, ...]
     """Everyone, the gradient pass included, gets the best of these."""
-    few_examples: int
-    """vmap and the loop are so slow that they get only this many, and their time is scaled."""
+    slow: dict[str, int]
+    """Libraries so slow that they get only this many examples, and their time is scaled."""
 
 
 CASES = {
-    "dense-2": Case(dense_workload, 2, 12_000, (512, 2048, 12_000), 96),
-    "dense-10": Case(dense_workload, 10, 12_000, (128, 512, 2048), 32),
-    "resnet-2": Case(resnet_workload, 2, 256, (16, 32, 64, 128), 32),
-    "resnet-10": Case(resnet_workload, 10, 64, (4, 16, 64), 8),
+    "dense-2": Case(dense_workload, 2, 12_000, (512, 2048, 12_000), {"vmap": 32, "loop": 32}),
+    "dense-10": Case(dense_workload, 10, 12_000, (512, 2048, 4096), {"vmap": 8, "loop": 16}),
+    "resnet-2": Case(
+        resnet_workload, 2, 1024, (16, 32, 64, 128), {"BackPACK": 64, "vmap": 32, "loop": 16}
+    ),
+    "resnet-10": Case(
+        resnet_workload, 10, 128, (8, 32, 64), {"BackPACK": 32, "vmap": 8, "loop": 4}
+    ),
 }
-SLOW_BATCH_SIZES = {"vmap": (2, 8, 32), "loop": (1,)}
+OWN_BATCH_SIZES = {"vmap": (2, 8, 32), "loop": (1,)}
 
 
 def best_size(work, data: Batch, sizes: tuple[int, ...]) -> int:
-    """Timed on as many examples as the largest batch holds, after a run to warm up."""
+    """Timed twice, on as many examples as the largest batch holds."""
     sample = (data[0][: max(sizes)], data[1][: max(sizes)])
+    sizes = tuple(size for size in sizes if size <= len(sample[1]))
     runs = {size: partial(work, in_batches(sample, size)) for size in sizes}
-    return min(sizes, key=lambda size: min(seconds(runs[size]), seconds(runs[size])))
+    return (
+        sizes[0]
+        if len(sizes) == 1
+        else min(sizes, key=lambda size: min(seconds(runs[size]), seconds(runs[size])))
+    )
 
 
 def compare(name: str, case: Case, device: torch.device, rounds: int) -> None:
@@ -54,10 +63,10 @@ def compare(name: str, case: Case, device: torch.device, rounds: int) -> None:
     work, notes = {}, {}
     for library, make in {"limpet": peers.with_limpet, **peers.installed()}.items():
         fisher = make(model)
-        examples = case.few_examples if library in SLOW_BATCH_SIZES else case.examples
+        examples = case.slow.get(library, case.examples)
         part = (data[0][:examples], data[1][:examples])
-        best = best_size(fisher, part, SLOW_BATCH_SIZES.get(library, case.batch_sizes))
-        few = in_batches((data[0][:8], data[1][:8]), 4)
+        best = best_size(fisher, part, OWN_BATCH_SIZES.get(library, case.batch_sizes))
+        few = in_batches((data[0][:4], data[1][:4]), 4)
         gap = float((fisher(few) - ours(few)).norm() / ours(few).norm())
         work[library] = partial(fisher, in_batches(part, best))
         notes[library] = (case.examples / examples, best, gap)

@@ -1,6 +1,6 @@
 """Sums over examples of each gradient's square, or of its absolute value."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -17,14 +17,17 @@ from limpet.gradients.rules.linear import Linear
 from limpet.likelihoods import Distribution
 from limpet.precision import wide_dtype
 
-# How many numbers of per-example gradients and patches exist at once: on a CPU, what fits a cache.
+# How many numbers of per-example gradients and patches exist at once: on a CPU, for each thread.
 CPU_PIECE = 2**20
 ACCELERATOR_PIECE = 2**26
 _LARGE_GRADIENT = 2**15
 
 
 def piece_size(numbers_an_example: int, like: Tensor) -> int:
-    return max(1, (CPU_PIECE if like.is_cpu else ACCELERATOR_PIECE) // max(1, numbers_an_example))
+    if not like.is_cpu:
+        return max(1, ACCELERATOR_PIECE // max(1, numbers_an_example))
+    threads, fitting = torch.get_num_threads(), CPU_PIECE // max(1, numbers_an_example)
+    return threads * fitting or max(1, threads * CPU_PIECE // numbers_an_example)
 
 
 class DiagonalSums:
@@ -34,6 +37,7 @@ class DiagonalSums:
         self._parameters = parameters
         self._squares = power == 2
         self._totals: dict[str, Tensor] = {}
+        self._scratch: dict[Hashable, Tensor] = {}
 
     def start(
         self, plan: Plan, distribution: Distribution, names: Iterable[str] | None = None
@@ -47,12 +51,19 @@ class DiagonalSums:
             if name in self._totals
         }
 
-    def power(self, values: Tensor) -> Tensor:
-        return values * values if self._squares else values.abs()
+    def power(self, values: Tensor, scratch: Hashable = None) -> Tensor:
+        """Naming a scratch buffer reuses it: on a CPU, fresh pages cost more than the squaring."""
+        out = None
+        if scratch is not None and values.is_contiguous():
+            key = (scratch, values.device, values.dtype)
+            if key not in self._scratch or len(self._scratch[key]) < values.numel():
+                self._scratch[key] = values.new_empty(values.numel())
+            out = self._scratch[key][: values.numel()].view(values.shape)
+        return torch.mul(values, values, out=out) if self._squares else torch.abs(values, out=out)
 
-    def add_power(self, total: Tensor | None, values: Tensor) -> Tensor:
+    def add_power(self, total: Tensor | None, values: Tensor, scratch: Hashable = None) -> Tensor:
         if total is None:
-            return self.power(values)
+            return self.power(values, scratch)
         return total.addcmul_(values, values) if self._squares else total.add_(values.abs())
 
     def add_gradient(self, name: str, gradient: Tensor) -> None:
@@ -100,9 +111,9 @@ class _ChunkSums:
         }
 
     def add(self, deltas: Deltas) -> None:
-        for node, total in self._delta_powers.items():
+        for place, (node, total) in enumerate(self._delta_powers.items()):
             if node in deltas:
-                self._delta_powers[node] = self._sums.add_power(total, deltas[node])
+                self._delta_powers[node] = self._sums.add_power(total, deltas[node], place)
         for sums in self._by_example:
             sums.add(deltas)
 
@@ -111,7 +122,8 @@ class _ChunkSums:
         for name, use in self._one_row.items():
             site, powers = use.site, self._delta_powers[use.site.node]
             if powers is not None:
-                inputs = None if site.inputs is None else self._sums.power(site.inputs)[None]
+                inputs = site.inputs
+                inputs = None if inputs is None else self._sums.power(inputs, "inputs")[None]
                 total = use.pull_back(site.gradients(inputs, site.rows(powers)[None]))
                 self._sums.add_sum(name, total[0])
         for sums in self._by_example:

@@ -22,8 +22,8 @@ CPU_BUDGET = 192 * 2**20
 ACCELERATOR_BUDGET = 2 * 2**30
 # Each new shape of input is probed at two batch sizes, so its first two chunks are tiny.
 _FIRST_CHUNK, _SECOND_CHUNK = 3, 2
-# Longer float32 sums in one matrix product lose digits, and are no faster on a CPU.
-_LARGEST_CHUNK = 1024
+# Longer float32 sums in one matrix product lose digits, and larger chunks leave the cache.
+_LARGEST_CPU_CHUNK = 1024
 _MANY_PASSES = 500
 
 Deltas = dict[Node, Tensor]
@@ -180,4 +180,4 @@ class _Engine:
         numbers = plan.graph.activations(skip=steps) + sum(held.values()) + 3 * outputs.numel()
         budget = CPU_BUDGET if outputs.is_cpu else ACCELERATOR_BUDGET
         fitting = budget * len(outputs) // max(1, numbers * wide_dtype(outputs).itemsize)
-        return max(1, min(fitting, _LARGEST_CHUNK))
+        return max(1, min(fitting, _LARGEST_CPU_CHUNK) if outputs.is_cpu else fitting)

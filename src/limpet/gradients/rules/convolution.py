@@ -61,23 +61,20 @@ class Convolution(Product):
         channels = self.operand_shape[1]
         return torch.arange(math.prod(self.operand_shape[1:])).view(-1, channels).T.flatten()
 
+    @cached_property
+    def _geometry(self) -> list[tuple[int, ...]]:
+        saved = (self.node._saved_padding, self.node._saved_stride, self.node._saved_dilation)
+        return [values * len(self.kernel) if len(values) == 1 else values for values in saved]
+
     def _patches(self, images: Tensor, places: tuple[int, ...]) -> Tensor:
         """(examples, frames, channels, *size) as (examples, groups, places, kernel × channels).
 
         Channels go last so that the one copy moves long runs: F.unfold is several times slower.
         """
-        axes = len(self.kernel)
-        padding, stride, dilation = (
-            values * axes if len(values) == 1 else values
-            for values in (
-                self.node._saved_padding,
-                self.node._saved_stride,
-                self.node._saved_dilation,
-            )
-        )
+        padding, stride, dilation = self._geometry
         # Output padding can put a transposed convolution's last window past the usual border.
         border = [0, 0]
-        for axis in reversed(range(axes)):
+        for axis in reversed(range(len(self.kernel))):
             reach = (places[axis] - 1) * stride[axis] + (self.kernel[axis] - 1) * dilation[axis] + 1
             border += [padding[axis], max(0, reach - padding[axis] - images.shape[3 + axis])]
         images = images.movedim(2, -1)
