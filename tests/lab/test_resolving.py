@@ -115,6 +115,7 @@ def test_a_method_without_a_penalty_has_one_run_for_all_strengths():
         ({"damping": "1,2"}, "2 numbers, but the network has 3 layers"),
         ({"momentum": 0}, "set momentum above 0"),
         ({"method": "none"}, "argument of its own"),
+        ({"data": "mine.npz"}, "worked out from your own data"),
     ],
 )
 def test_bad_settings_are_refused(choices, message):

@@ -27,7 +27,8 @@ def resolve(benchmark: str | OwnData, method: str, /, **choices: Any) -> Setting
     for key in given.keys() & {"benchmark", "method"}:
         raise ValueError(f"The {key} has an argument of its own: it can't be among the settings.")
     for key in given.keys() - SETTABLE_KEYS:
-        raise ValueError(f"{key} is worked out from your own data or model. Leave it out.")
+        if given.pop(key) is not None:  # the record of a shipped benchmark holds them as None
+            raise ValueError(f"{key} is worked out from your own data or model. Leave it out.")
     if given.get("model") is not None:
         given["model_code"] = find_factory(given["model"]).digest
     if isinstance(benchmark, OwnData):
