@@ -2,6 +2,7 @@
 
 import json
 import sys
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -155,6 +156,8 @@ def _choices(options: dict[str, Any], assignments: list[str]) -> dict[str, Any]:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):  # a ± must not end a sweep under an ASCII locale
+        sys.stdout.reconfigure(errors="replace")
     try:
         app()
     except (ValueError, OSError) as error:

@@ -53,6 +53,13 @@ def test_files_as_people_save_them_give_the_same_experiment(read, content):
     assert read(content) == read(SMALLEST)
 
 
+@pytest.mark.parametrize(
+    ("title", "shown"), [("", "permuted-digits"), (" 👨\u200d🔬", "👨\u200d🔬")]
+)
+def test_a_title_may_be_empty_or_in_any_script(read, title, shown):
+    assert read(f"{SMALLEST}title = '{title}'").title == shown
+
+
 def test_one_value_stands_for_a_list_of_one(read):
     (entry,) = read('benchmark="split-mnist"\nmethods="l2"\nstrengths=5\nseeds=3').entries
     assert [(run.strength, run.seed) for run in entry.final_runs(5)] == [(5, 3)]

@@ -1,6 +1,7 @@
 """An experiment's lists and names as text. The readers follow `limpet.lab.values`."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -49,6 +50,7 @@ def _seed_span(value: Any) -> range:
 
 def label(value: Any) -> str:
     name = " ".join(value.split()) if isinstance(value, str) else ""
-    if not (0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):
+    has_controls = any(unicodedata.category(each) in ("Cc", "Cs") for each in name)
+    if has_controls or not 0 < len(name) <= MAX_NAME_LENGTH:
         raise ValueError(f"text of 1 to {MAX_NAME_LENGTH} printable characters")
     return name

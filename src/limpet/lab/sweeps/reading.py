@@ -88,7 +88,7 @@ def _experiment(written: Table, overrides: Table, folder: Path) -> Experiment:
             entries.append(_entry(name, benchmark, _merged(_merged(shared, own), forced)))
 
     experiment = Experiment(
-        title=checked("title", label, top.get("title", "Own data" if data else benchmark)),
+        title=checked("title", label, top.get("title") or ("Own data" if data else benchmark)),
         summary=(data.benchmark if data else BENCHMARKS[str(benchmark)]).summary,
         entries=tuple(entries),
         data=data,
