@@ -60,6 +60,27 @@ def test_training_equals_an_ordinary_loop(model, tuned, name, restart):
     torch.testing.assert_close(flat(model.parameters()), flat(twin.parameters()))
 
 
+def test_preconditioned_training_equals_an_ordinary_loop(model, tuned):
+    choices = {"rate": 0.3, "first_rate": 0.1, "clip_norm": 0.05, "damping": (0.1, 0.02)}
+    twin = deepcopy(model)
+    learner = Learner(
+        model, resolve("permuted-digits", "kronecker-preconditioned", hidden=5, **choices)
+    )
+    penalty = limpet.Penalty(twin, limpet.KroneckerFisher(merge=True), strength=0)
+    for rate, (inputs, labels) in zip((0.1, 0.3), two_tasks(), strict=True):
+        learn(learner, (inputs, labels))
+        optimizer = torch.optim.SGD(twin.parameters(), momentum=0.9)
+        for step in range(STEPS):
+            optimizer.param_groups[0]["lr"] = rate * (1 - step / STEPS)
+            optimizer.zero_grad()
+            cross_entropy(twin(inputs), labels, label_smoothing=0.1).backward()
+            penalty.precondition([0.1, 0.02])
+            torch.nn.utils.clip_grad_norm_(twin.parameters(), 0.05)
+            optimizer.step()
+        penalty.consolidate([(inputs, labels)])
+    torch.testing.assert_close(flat(model.parameters()), flat(twin.parameters()))
+
+
 def test_sgd_without_momentum_follows_the_gradient():
     weight = torch.ones(2, requires_grad=True)
     weight.grad = torch.tensor([1.0, -2.0])
