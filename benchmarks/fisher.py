@@ -31,7 +31,7 @@ class Case:
 
 
 CASES = {
-    "dense-2": Case(dense_workload, 2, 12_000, (512, 2048, 12_000), {"vmap": 32, "loop": 32}),
+    "dense-2": Case(dense_workload, 2, 12_000, (2048, 4096, 12_000), {"vmap": 32, "loop": 32}),
     "dense-10": Case(dense_workload, 10, 12_000, (512, 2048, 4096), {"vmap": 8, "loop": 16}),
     "resnet-2": Case(
         resnet_workload, 2, 1024, (16, 32, 64, 128), {"BackPACK": 64, "vmap": 32, "loop": 16}

@@ -13,7 +13,7 @@ import limpet
 from limpet.lab import resolve, run
 from limpet.lab.models import mlp
 
-STEPS = 40
+STEPS = 20
 
 
 def steps(model: nn.Module, batch, added=None, after=None) -> Work:
@@ -67,7 +67,7 @@ def whole_run(device: torch.device, rounds: int) -> None:
         run(settings, data_dir=os.environ.get("LIMPET_DATA_DIR"), device=str(device))
 
     work = {"ewc-exact": partial(one, "ewc-exact")}
-    ratio = ratios(partial(one, "none"), work, min(rounds, 2), warm_up=False)["ewc-exact"]
+    ratio = ratios(partial(one, "none"), work, 1, warm_up=False)["ewc-exact"]
     print(f"\nA whole Split MNIST run, ewc-exact against none: {ratio:.2f}")
 
 

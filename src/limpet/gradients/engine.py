@@ -23,7 +23,7 @@ ACCELERATOR_BUDGET = 2 * 2**30
 # Each new shape of input is probed at two batch sizes, so its first two chunks are tiny.
 _FIRST_CHUNK, _SECOND_CHUNK = 3, 2
 # Longer float32 sums in one matrix product lose digits, and larger chunks leave the cache.
-_LARGEST_CPU_CHUNK = 1024
+_LARGEST_CPU_CHUNK = 4096
 _MANY_PASSES = 500
 
 Deltas = dict[Node, Tensor]
