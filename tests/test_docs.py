@@ -62,7 +62,9 @@ import sys, limpet
 assert "torch" not in sys.modules
 for name in limpet.__all__:
     getattr(limpet, name)
-print(sorted({"limpet.lab", "matplotlib", "rich", "sklearn", "transformers"} & set(sys.modules)))
+others = {"limpet.lab", "matplotlib", "rich", "sklearn"}
+others |= {"transformers", "accelerate", "peft", "lightning", "avalanche"}
+print(sorted(others & set(sys.modules)))
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stdout == "[]\n", result.stderr

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from limpet.adapters import Adapter
     from limpet.estimators.base import Estimator
     from limpet.estimators.diagonal_fisher import DiagonalFisher
     from limpet.estimators.hessian_free import HessianFree
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Adapter",
     "Bernoulli",
     "Categorical",
     "DiagonalFisher",
@@ -32,6 +34,7 @@ __all__ = [
 
 # Loaded on first use, so that `limpet --help` does not wait for torch.
 _HOMES = {
+    "Adapter": "adapters",
     "Bernoulli": "likelihoods",
     "Categorical": "likelihoods",
     "DiagonalFisher": "estimators.diagonal_fisher",
@@ -53,6 +56,8 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:  # type checkers would otherwise accept any name
 
     def __getattr__(name: str) -> Any:
+        if name == "integrations":
+            return import_module("limpet.integrations")
         if name not in _HOMES:
             raise AttributeError(f"module 'limpet' has no attribute {name!r}")
         value = globals()[name] = getattr(import_module(f"limpet.{_HOMES[name]}"), name)

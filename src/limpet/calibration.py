@@ -43,12 +43,12 @@ def calibrated(measure: Callable[[Task], Curvature], task: Task) -> Curvature:
     if not tapped.read:
         deque(tapped, maxlen=0)
 
-    batches = reservoir.batches()
+    batches = reservoir.batches(task.processes)
     subset = replace(task, source=batches, generator=generator)
-    passes = subset.distribution(take(batches[0], slice(4))).exact_passes
-    kind = "exact" if passes <= _MOST_EXACT_PASSES else "sample"
+    passes = subset.distribution(take(batches[0], slice(4))).exact_passes if batches else 0
+    kind = "exact" if max(task.processes.gather(passes)) <= _MOST_EXACT_PASSES else "sample"
     fisher = DiagonalFisher(kind).estimate(subset)
-    own, wanted = curvature.trace(), fisher.trace()
+    own, wanted = task.processes.gather((curvature.trace(), fisher.trace()))[0]
     if not (own > 0 and 0 < wanted < float("inf")):
         raise ValueError(
             f"The curvature cannot be calibrated: its trace is {own:g} and the Fisher's is "

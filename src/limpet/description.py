@@ -18,6 +18,7 @@ def describe(
     decay: float,
     anchors: str,
     calibrate: bool,
+    adapters: bool,
 ) -> str:
     lines = [
         f"Estimator: {estimator!r}",
@@ -32,6 +33,8 @@ def describe(
             "Each task's curvature is scaled to the trace of the true Fisher, estimated on up to "
             f"{EXAMPLES:,} examples."
         )
+    if adapters:
+        lines.append("A weight with adapters is held together with the change that they make.")
 
     lines.append(f"Tasks: {memory.tasks}")
     first = 1

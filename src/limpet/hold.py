@@ -8,7 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from limpet.parameters import find, is_sharded, named_parameters, own_names, select, unknown_name
+from limpet.parameters import (
+    find,
+    is_sharded,
+    named_parameters,
+    own_names,
+    refuse_sharded_modules,
+    select,
+    unknown_name,
+)
 from limpet.preconditioning import Preconditioner
 from limpet.quadratic import Quadratic
 from limpet.state.memory import Memory
@@ -32,6 +40,7 @@ class Hold:
         """The hold on a model that may since have moved, grown or been renumbered."""
         if self._is_current():
             return self
+        refuse_sharded_modules(self.model)
         for name in self._displaced(self._moves()):
             raise _mismatch(name, "it was removed, and a later module has taken its number", remedy)
         hold = self.renumbered()

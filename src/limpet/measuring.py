@@ -16,6 +16,7 @@ from limpet.estimators.diagonal_fisher import DiagonalFisher
 from limpet.likelihoods import Likelihood
 from limpet.parameters import require_module, select
 from limpet.precision import wide_dtype
+from limpet.processes import Processes
 from limpet.task import Task, cut_off_error, open_task
 
 _EXACT = DiagonalFisher()
@@ -31,6 +32,7 @@ def importance(
     forward: Forward | None = None,
     optimizer: Any = None,
     generator: torch.Generator | None = None,
+    group: Any = None,
 ) -> dict[str, Tensor]:
     """The diagonal of a task's curvature, by parameter name: for pruning, merging or plotting.
 
@@ -48,27 +50,31 @@ def importance(
     """
     require_module(model)
     require_estimator(estimator)
-    selected = select(model, parameters)
-    with open_task(
-        model,
-        selected,
-        batches,
-        likelihood=likelihood,
-        forward=forward,
-        optimizer=optimizer,
-        generator=generator,
-    ) as task:
-        diagonal = measure(estimator, task).diagonal()
-        return {
-            name: diagonal[name]
-            if name in diagonal
-            else torch.zeros_like(value, dtype=wide_dtype(value))
-            for name, value in selected.items()
-        }
+    processes = Processes(group)
+    with processes.all_or_none():
+        selected = select(model, parameters)
+        with open_task(
+            model,
+            selected,
+            batches,
+            processes,
+            likelihood=likelihood,
+            forward=forward,
+            optimizer=optimizer,
+            generator=generator,
+        ) as task:
+            diagonal = measure(estimator, task).diagonal()
+            return {
+                name: diagonal[name]
+                if name in diagonal
+                else torch.zeros_like(value, dtype=wide_dtype(value))
+                for name, value in selected.items()
+            }
 
 
 def measure(estimator: Estimator, task: Task) -> Curvature:
     """The estimator's curvature, known to be finite, with a treatment for every parameter."""
+    task.processes.require_same({"the estimator": estimator.describe()}, "Give each the same one.")
     curvature = estimator.estimate(task)
     diagonal = curvature.diagonal()
     if not diagonal:
@@ -99,7 +105,8 @@ def _warn_of_fresh_adapter(zero: list[str], parameters: dict[str, Tensor]) -> No
             warnings.warn(
                 f"{zero[0]!r} ({len(zero)} parameters in all) has zero curvature, so nothing will "
                 f"hold it, probably because {name!r} is still all zeros, as one factor of a fresh "
-                "LoRA adapter is. Consolidate after the adapter has been trained.",
+                "LoRA adapter is. Consolidate after the adapter has been trained, or protect the "
+                "base weights with `Penalty(..., adapters=lora_adapters)`.",
                 stacklevel=2,
             )
             return

@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+_SHARDING_CLASSES = ("FSDPModule", "FullyShardedDataParallel")
+
 
 def _get(members: Mapping[str, Any], name: str) -> Any:
     return members[name] if name in members else None  # noqa: SIM401 (TorchScript's lack `get`)
@@ -86,6 +88,7 @@ def unknown_name(name: str, known: Iterable[str], where: str) -> ValueError:
 
 def select(model: nn.Module, names: Iterable[str] | None) -> dict[str, Tensor]:
     """The named parameters in the model's order, or else every trainable one."""
+    refuse_sharded_modules(model)
     everything = named_parameters(model)
     if names is None:
         wanted = {name for name, parameter in everything.items() if parameter.requires_grad}
@@ -108,12 +111,23 @@ def is_sharded(parameter: Tensor) -> bool:
     return any(hasattr(parameter, mark) for mark in marks)
 
 
+def refuse_sharded_modules(model: nn.Module) -> None:
+    """After a forward pass, FSDP shows whole parameters that are only temporary copies."""
+    for name, module in model.named_modules():
+        if any(base.__name__ in _SHARDING_CLASSES for base in type(module).__mro__):
+            raise _sharded(f"The module {name!r}" if name else "The model")
+
+
+def _sharded(what: str) -> ValueError:
+    return ValueError(
+        f"{what} is sharded (FSDP, ZeRO-3), and limpet needs whole parameters. Use "
+        "DistributedDataParallel, or an unsharded copy of the model."
+    )
+
+
 def _require_ordinary(name: str, parameter: Tensor) -> None:
     if is_sharded(parameter):
-        raise ValueError(
-            f"The parameter {name!r} is sharded (FSDP, ZeRO-3), and limpet needs whole parameters. "
-            "Use DistributedDataParallel, or an unsharded copy of the model."
-        )
+        raise _sharded(f"The parameter {name!r}")
     if nn.parameter.is_lazy(parameter) or parameter.is_meta:
         raise ValueError(f"The parameter {name!r} has no values yet. Initialise the model first.")
     if not parameter.is_floating_point():

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import limpet
+from limpet.adapters import FindAdapters, adapted_weights, merged, names_to_hold
 from limpet.arguments import check_choice, check_number
 from limpet.calibration import calibrated
 from limpet.curvature import Curvature, all_finite
@@ -21,13 +22,10 @@ from limpet.estimators.diagonal_fisher import DiagonalFisher
 from limpet.hold import Hold
 from limpet.likelihoods import Likelihood
 from limpet.measuring import measure
-from limpet.parameters import (
-    named_parameters,
-    require_module,
-    select,
-)
+from limpet.parameters import named_parameters, require_module, select
 from limpet.precision import wide_dtype
 from limpet.preconditioning import Damping
+from limpet.processes import Processes
 from limpet.state.encoding import UnreadableState, decode, encode
 from limpet.state.files import read_state, write_state
 from limpet.state.importances import given_curvature
@@ -57,6 +55,9 @@ class Penalty:
         calibrate: Scale each C_t to the trace of the true Fisher, so that a strength means the same
             for every estimator.
         parameters: The names to hold, frozen ones allowed. By default, every trainable parameter.
+        adapters: A function that lists a model's `Adapter`s, such as
+            `limpet.integrations.peft.lora_adapters`. Each base weight is then measured, and held
+            together with the change that its adapters make, in place of their factors.
 
     Example:
         >>> model = torch.nn.Linear(4, 3)
@@ -79,6 +80,7 @@ class Penalty:
         anchors: str = "latest",
         calibrate: bool = False,
         parameters: Iterable[str] | None = None,
+        adapters: FindAdapters | None = None,
     ) -> None:
         require_module(model)
         require_estimator(estimator)
@@ -90,7 +92,13 @@ class Penalty:
                 'A merged Kronecker term has a single anchor, so it cannot take anchors="each". '
                 'Use anchors="latest", or merge=False.'
             )
+        if adapters is not None and not callable(adapters):
+            raise TypeError(
+                "`adapters` must be a function of the model, since adapters come and go, but got "
+                f"a {type(adapters).__name__}. Pass `adapters=lora_adapters`, without calling it."
+            )
         self._model = model
+        self._adapters = adapters
         self._estimator = estimator
         self.strength = strength
         self._decay = check_number("decay", decay, most=1)
@@ -107,6 +115,11 @@ class Penalty:
     @strength.setter
     def strength(self, strength: float) -> None:
         self._strength = check_number("strength", strength)
+
+    @property
+    def model(self) -> nn.Module:
+        """The model whose weights are held."""
+        return self._model
 
     @property
     def estimator(self) -> Estimator:
@@ -129,7 +142,7 @@ class Penalty:
             return torch.compiler.disable(self.__call__)()
         quadratic = self._current().quadratic
         if self._strength and quadratic.names:
-            return quadratic.value(self._strength)
+            return quadratic.value(self._strength, adapted_weights(self._model, self._adapters))
         like = next(self._model.parameters(), torch.empty(0))
         return like.new_zeros((), dtype=wide_dtype(like), requires_grad=torch.is_grad_enabled())
 
@@ -144,7 +157,7 @@ class Penalty:
         weight = self._strength * check_number("scale", scale)
         quadratic = self._current().quadratic
         if weight:
-            quadratic.add_to_grads(weight)
+            quadratic.add_to_grads(weight, adapted_weights(self._model, self._adapters))
         return None
 
     def precondition(self, damping: Damping) -> None:
@@ -162,6 +175,11 @@ class Penalty:
         Reference: Zeng et al., "Continual learning of context-dependent processing in neural
         networks", 2019; Kao et al., "Natural continual learning", 2021.
         """
+        if self._adapters is not None:
+            raise ValueError(
+                "Gradients cannot be preconditioned with `adapters=`: the curvature belongs to the "
+                "base weights, and the gradients to the factors. Use `backward`, or `penalty()`."
+            )
         self._current().preconditioner.apply(damping)
 
     def consolidate(
@@ -172,6 +190,7 @@ class Penalty:
         forward: Forward | None = None,
         optimizer: Any = None,
         generator: torch.Generator | None = None,
+        group: Any = None,
     ) -> None:
         """Measure a finished task's curvature at the present weights, and start holding them.
 
@@ -186,12 +205,16 @@ class Penalty:
                 of batches, and the model without compile or data-parallel wrappers.
             optimizer: The one that trained the task, for `HessianFree("momentum")`.
             generator: The source of random subsets, sampled labels and starting vectors.
+            group: A `torch.distributed` process group. Each of its processes passes its own shard,
+                which may be empty, and all end with the state of the whole data. If one fails, all
+                raise. Without it, the call talks to no other process.
         """
         self._consolidate(
             partial(measure, self._estimator),
             # Scaling the true Fisher to an estimate of its own trace would only add noise.
             self._calibrate and self._estimator != DiagonalFisher(),
             batches,
+            Processes(group),
             likelihood=likelihood,
             forward=forward,
             optimizer=optimizer,
@@ -220,11 +243,13 @@ class Penalty:
         with torch.inference_mode(False):
             curvature = given_curvature(self._model, importances, selection)
         if not self._calibrate:
-            return self._add_task(curvature)
+            self._hold = self._with_task(curvature)
+            return None
         return self._consolidate(
             lambda _: curvature,
             True,
             batches,
+            Processes(),
             likelihood=likelihood,
             forward=forward,
             optimizer=None,
@@ -249,6 +274,7 @@ class Penalty:
             decay=self._decay,
             anchors=self._anchors,
             calibrate=self._calibrate,
+            adapters=self._adapters is not None,
         )
 
     def state_dict(self) -> dict[str, Any]:
@@ -283,16 +309,31 @@ class Penalty:
         measure_task: Callable[[Task], Curvature],
         calibrate: bool,
         batches: Iterable[Batch] | None,
+        processes: Processes,
         **options: Any,
     ) -> None:
-        parameters = select(self._model, self._current().selection)
-        with open_task(self._model, parameters, batches, **options) as task:
-            curvature = calibrated(measure_task, task) if calibrate else measure_task(task)
-        self._add_task(curvature)
+        with processes.all_or_none():
+            processes.require_same(
+                self._settings() | {"the number of tasks": self.tasks},
+                "Create, consolidate and load the penalty alike in each.",
+            )
+            names = self._current().selection
+            if names is None and self._adapters is not None:
+                names = names_to_hold(self._model, self._adapters)
+            parameters = select(self._model, names)
+            with open_task(self._model, parameters, batches, processes, **options) as task:
+                curvature = calibrated(measure_task, task) if calibrate else measure_task(task)
+            hold = self._with_task(curvature)
+        self._hold = hold
 
-    def _add_task(self, curvature: Curvature) -> None:
+    def _with_task(self, curvature: Curvature) -> Hold:
         hold = self._current()
-        parameters = named_parameters(self._model) | hold.parameters
+        adapted = adapted_weights(self._model, self._adapters)
+        with torch.inference_mode(False), torch.no_grad():
+            parameters = {
+                name: merged(parameter, adapted)
+                for name, parameter in (named_parameters(self._model) | hold.parameters).items()
+            }
         for name in curvature.treatments:
             if not all_finite(parameters[name].detach()):
                 raise ValueError(
@@ -303,7 +344,7 @@ class Penalty:
             memory = hold.memory.after(
                 curvature, parameters, decay=self._decay, anchors=self._anchors, merged=self._merged
             )
-        self._hold = Hold(self._model, memory, hold.selection, {}).matched()
+        return Hold(self._model, memory, hold.selection, {}).matched()
 
     def _settings(self) -> dict[str, Any]:
         return {
@@ -312,6 +353,7 @@ class Penalty:
             "decay": self._decay,
             "anchors": self._anchors,
             "calibrate": self._calibrate,
+            **({} if self._adapters is None else {"adapters": True}),
         }
 
     def _encoded(self) -> dict[str, Any]:

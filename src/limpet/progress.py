@@ -10,9 +10,9 @@ _REDRAW_SECONDS = 0.2
 class Progress:
     """Counts examples, and draws nothing until the work has proved to be long."""
 
-    def __init__(self) -> None:
+    def __init__(self, shown: bool = True) -> None:
         self._stream = sys.stderr
-        self._on_terminal = self._stream is not None and self._stream.isatty()
+        self._on_terminal = shown and self._stream is not None and self._stream.isatty()
         self._started = time.monotonic()
         self._next_draw = self._started + QUIET_SECONDS
         self._width = 0

@@ -1,13 +1,17 @@
 """The penalty's value and gradient in closed form."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from limpet.adapters import Adapted, add_changes, factor_gradients, merged
 from limpet.curvature import split_matrix
 from limpet.state.kronecker import HeldLayer, layer_matrix
 from limpet.state.memory import Memory
+
+ValueOf = Callable[[str], Tensor]
 
 
 class Quadratic:
@@ -17,7 +21,7 @@ class Quadratic:
         self._parameters = parameters
         with torch.inference_mode(False):
             scratch = _scratch_views([held.anchor for held in memory.diagonals.values()])
-            self._layers = [_LayerProducts(layer, parameters) for layer in memory.layers]
+            self._layers = [_LayerProducts(layer) for layer in memory.layers]
             self._diagonals = [
                 (name, parameters[name], held, view)
                 for (name, held), view in zip(memory.diagonals.items(), scratch, strict=True)
@@ -26,37 +30,50 @@ class Quadratic:
         factored = (block.name for layer in memory.layers for block in layer.blocks)
         self.names = list(dict.fromkeys([*memory.diagonals, *factored]))
 
-    def add_to_grads(self, weight: float) -> None:
+    def add_to_grads(self, weight: float, adapted: Adapted) -> None:
         """`.grad += weight · C (θ − a)`."""
         with torch.no_grad():
             for _, parameter, held, change in self._diagonals:
-                if parameter.requires_grad:
+                if adapted and parameter in adapted:
+                    add_changes(torch.sub(parameter, held.anchor, out=change), adapted[parameter])
+                    _add_gradient(parameter, change.mul_(held.curvature), weight, adapted)
+                elif parameter.requires_grad:
                     torch.sub(parameter, held.anchor, out=change)
                     _dense_grad(parameter).addcmul_(held.curvature, change, value=weight)
             for layer in self._layers:
-                layer.evaluate()
+                layer.evaluate(self._merged(adapted))
                 for name, gradient in layer.gradients.items():
-                    if (parameter := self._parameters[name]).requires_grad:
-                        _dense_grad(parameter).add_(gradient, alpha=weight)
+                    _add_gradient(self._parameters[name], gradient, weight, adapted)
 
-    def value(self, weight: float) -> Tensor:
+    def value(self, weight: float, adapted: Adapted) -> Tensor:
         """`weight` times the quadratic, as one node of the autograd graph."""
-        return _Value.apply(self, weight, *(self._parameters[name] for name in self.names))
+        value_of = self._merged(adapted)
+        if not torch.is_grad_enabled():
+            return self.evaluate(value_of, weight, keep_gradients=False)[0]
+        return _Value.apply(self, weight, *map(value_of, self.names))
 
-    def value_and_gradients(self, weight: float) -> tuple[Tensor, list[Tensor]]:
+    def _merged(self, adapted: Adapted) -> ValueOf:
+        return lambda name: merged(self._parameters[name], adapted)
+
+    def evaluate(
+        self, value_of: ValueOf, weight: float, *, keep_gradients: bool
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         doubled, gradients = [], {}
-        for name, parameter, held, change in self._diagonals:
-            torch.sub(parameter, held.anchor, out=change)
+        for name, _, held, change in self._diagonals:
+            torch.sub(value_of(name), held.anchor, out=change)
             zero = held.offset.new_zeros(())
-            gradients[name] = torch.addcmul(zero, held.curvature, change, value=weight)
-            doubled.append(_inner(gradients[name], change))
+            gradient = torch.addcmul(zero, held.curvature, change, value=weight)
+            doubled.append(_inner(gradient, change))
+            if keep_gradients:
+                gradients[name] = gradient
         for layer in self._layers:
-            doubled.append(weight * layer.evaluate(with_value=True))
-            _add_scaled(gradients, layer.gradients, weight)
+            doubled.append(weight * layer.evaluate(value_of, with_value=True))
+            if keep_gradients:
+                _add_scaled(gradients, layer.gradients, weight)
         total = _sum(doubled) / 2
         if self._offsets:
             total = total + weight * _sum(self._offsets).to(total.device)
-        return total, [gradients[name] for name in self.names]
+        return total, gradients
 
     def times(self, vectors: list[Tensor], weight: float) -> list[Tensor]:
         """`weight · C v`, in operations that autograd can follow."""
@@ -76,23 +93,22 @@ class Quadratic:
 class _LayerProducts:
     """`Σ G Δ A` for one layer. Every product writes to a buffer, which also keeps autocast out."""
 
-    def __init__(self, held: HeldLayer, parameters: dict[str, Tensor]) -> None:
+    def __init__(self, held: HeldLayer) -> None:
         self.held = held
-        self._parameters = parameters
         self._change, self._left, self._total = held.anchors.new_empty(3, *held.anchors.shape[1:])
         self._changes = split_matrix(held.blocks, self._change)
         self._anchors = [split_matrix(held.blocks, anchor) for anchor in held.anchors]
         self._terms = list(zip(held.output_factors, held.input_factors, strict=True))
         self.gradients = split_matrix(held.blocks, self._total)
 
-    def evaluate(self, with_value: bool = False) -> Tensor:
+    def evaluate(self, value_of: ValueOf, with_value: bool = False) -> Tensor:
         """Fill `gradients`, and return Σ tr(Δᵀ G Δ A) if asked."""
         value = self._total.new_zeros(())
         own_anchors = len(self._anchors) > 1
         for index, (outputs, inputs) in enumerate(self._terms):
             if index == 0 or own_anchors:
                 for name, anchor in self._anchors[index].items():
-                    torch.sub(self._parameters[name], anchor, out=self._changes[name])
+                    torch.sub(value_of(name), anchor, out=self._changes[name])
             torch.bmm(outputs, self._change, out=self._left)
             if with_value and own_anchors:
                 term = torch.bmm(self._left, inputs, out=torch.empty_like(self._total))
@@ -106,9 +122,10 @@ class _LayerProducts:
 class _Value(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, quadratic: Quadratic, weight: float, *parameters: Tensor) -> Tensor:
-        value, gradients = quadratic.value_and_gradients(weight)
+        values = dict(zip(quadratic.names, parameters, strict=True))
+        value, gradients = quadratic.evaluate(values.__getitem__, weight, keep_gradients=True)
         ctx.quadratic, ctx.weight = quadratic, weight
-        ctx.save_for_backward(*parameters, *gradients)
+        ctx.save_for_backward(*parameters, *(gradients[name] for name in quadratic.names))
         return value
 
     @staticmethod
@@ -132,6 +149,14 @@ def _scratch_views(tensors: list[Tensor]) -> list[Tensor]:
         sizes[key] = max(sizes.get(key, 0), tensor.numel())
     buffers = {key: torch.empty(size, device=key[0], dtype=key[1]) for key, size in sizes.items()}
     return [buffers[t.device, t.dtype].as_strided(t.shape, t.stride()) for t in tensors]
+
+
+def _add_gradient(parameter: Tensor, gradient: Tensor, weight: float, adapted: Adapted) -> None:
+    if parameter.requires_grad:
+        _dense_grad(parameter).add_(gradient, alpha=weight)
+    for adapter in adapted.get(parameter, ()):
+        for factor, values in factor_gradients(adapter, gradient):
+            _dense_grad(factor).add_(values, alpha=weight)
 
 
 def _dense_grad(parameter: Tensor) -> Tensor:

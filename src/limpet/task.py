@@ -15,6 +15,7 @@ from limpet.isolation import isolated
 from limpet.likelihoods import Categorical, Distribution, Likelihood
 from limpet.parameters import unwrap
 from limpet.precision import agreement_tolerance
+from limpet.processes import Key, Processes
 from limpet.progress import Progress
 
 
@@ -31,6 +32,8 @@ class Task:
     one_shot: bool
     loader_generators: list[torch.Generator]
     """The data loader's own, with which a shuffled pass can be replayed."""
+    processes: Processes
+    """`source` is this process's shard. Estimators add up their sums over all of them."""
     widened: bool = False
     """Half-precision inputs become float32, because the model has."""
     progress: Progress = field(default_factory=Progress)
@@ -51,7 +54,7 @@ class Task:
             if examples := count_examples(batch):
                 found = True
                 yield batch, examples
-        if not found:
+        if not any(self.processes.gather(found)):
             raise ValueError(
                 "There is no data: `batches` gave no examples. If it is a generator, it may have "
                 "been used up; pass a new one, a list or a DataLoader."
@@ -64,7 +67,11 @@ class Task:
         reservoir = Reservoir(max_examples, self.generator)
         for batch, _ in self.batches():
             reservoir.offer(batch)
-        return replace(self, source=reservoir.batches(), one_shot=False)
+        return replace(self, source=reservoir.batches(self.processes), one_shot=False)
+
+    def total(self, sums: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
+        """This process's sums, added to those of the others."""
+        return self.processes.sum(sums, next(iter(self.parameters.values())).device)
 
     def distribution(self, batch: Batch) -> Distribution:
         """Run the model on a batch."""
@@ -79,7 +86,7 @@ class Task:
         return distribution
 
     def require_counted_targets(self) -> None:
-        if not self._anything_counted:
+        if not any(self.processes.gather(self._anything_counted)):
             raise ValueError(
                 "Every target is ignored or masked, so there is nothing to measure. Check the "
                 "labels, `ignore_index` and the mask."
@@ -137,6 +144,7 @@ def open_task(
     model: nn.Module,
     parameters: dict[str, Tensor],
     batches: Iterable[Batch] | None,
+    processes: Processes,
     *,
     likelihood: Likelihood | None,
     forward: Forward | None,
@@ -165,7 +173,13 @@ def open_task(
     model = unwrap(model)
     with isolated(model, parameters.values()):
         device = "cpu" if generator is None else generator.device
-        seed = int(torch.randint(2**62, (), generator=generator, device=device))
+        # Processes that were seeded alike must still draw independently.
+        seeds = torch.randint(2**62, (processes.size,), generator=generator, device=device)
+        processes.require_same(
+            {f"the parameter {n!r}": p for n, p in model.named_parameters() if p.requires_grad}
+            | {"the likelihood": repr(likelihood or Categorical())},
+            "They must hold copies of one model, as under DistributedDataParallel.",
+        )
         task = Task(
             model,
             parameters,
@@ -173,9 +187,11 @@ def open_task(
             likelihood or Categorical(),
             forward,
             optimizer,
-            torch.Generator().manual_seed(seed),
+            torch.Generator().manual_seed(int(seeds[processes.rank])),
             one_shot=isinstance(batches, Iterator),
             loader_generators=[g for g in generators if isinstance(g, torch.Generator)],
+            processes=processes,
+            progress=Progress(shown=processes.rank == 0),
         )
         try:
             yield task

@@ -1,9 +1,12 @@
 """A uniform subset of a stream of batches, drawn in one pass and in flat memory."""
 
+from itertools import chain
+
 import torch
 from torch import Tensor
 
 from limpet.data.batches import Batch, can_join, count_examples, join, take
+from limpet.processes import Processes
 
 
 class Reservoir:
@@ -28,9 +31,12 @@ class Reservoir:
         if self._held > 2 * self._size:
             self._prune()
 
-    def batches(self) -> list[Batch]:
-        """The subset in the stream's order, in batches no larger than the stream's own."""
+    def batches(self, processes: Processes) -> list[Batch]:
+        """This process's part of the subset, in order, in batches no larger than the stream's."""
         self._prune()
+        shards = processes.gather([key for keys, _ in self._pieces for key in keys.tolist()])
+        if len(all_keys := sorted(chain(*shards))) > self._size:
+            self._keep_up_to(all_keys[self._size - 1])
         runs: list[list[Batch]] = []
         room = 0
         for keys, piece in self._pieces:
@@ -48,10 +54,12 @@ class Reservoir:
             self._held += len(chosen)
 
     def _prune(self) -> None:
-        if self._held <= self._size:
-            return
+        if self._held > self._size:
+            all_keys = torch.cat([keys for keys, _ in self._pieces])
+            self._keep_up_to(float(all_keys.kthvalue(self._size).values))
+
+    def _keep_up_to(self, largest_key: float) -> None:
         pieces, self._pieces, self._held = self._pieces, [], 0
-        all_keys = torch.cat([keys for keys, _ in pieces])
-        self._largest_key = float(all_keys.kthvalue(self._size).values)
+        self._largest_key = largest_key
         for keys, piece in pieces:
             self._keep(keys, piece)

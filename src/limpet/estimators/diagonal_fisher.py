@@ -55,7 +55,7 @@ class DiagonalFisher(Estimator):
             return self._estimate_batched(task, sums)
         tally = accumulate(task, self.kind, sums)
         summary = summarise(tally.examples, task)
-        return Curvature(sums.means(tally.examples), tally.treatments, summary)
+        return Curvature(sums.means(task, tally.examples), tally.treatments, summary)
 
     def _estimate_batched(self, task: Task, sums: DiagonalSums) -> Curvature:
         examples = groups = 0
@@ -63,7 +63,8 @@ class DiagonalFisher(Estimator):
             examples, groups = examples + size, groups + 1
             for name, gradient in gradients.items():
                 sums.add_gradient(name, gradient / size if self.reduction == "mean" else gradient)
-        means = sums.means(groups)
+        examples, groups = sum(task.processes.gather(examples)), sum(task.processes.gather(groups))
+        means = sums.means(task, groups)
         treatments = dict.fromkeys(means, "each group's gradient, by autograd")
         return Curvature(means, treatments, summarise(examples, task))
 

@@ -55,6 +55,10 @@ class HessianFree(Estimator):
     def estimate(self, task: Task) -> Curvature:
         if self.direction == "momentum":
             momentum = read_momentum(task.optimizer, task.parameters)
+            task.processes.require_same(
+                {f"the momentum of {name!r}": values for name, values in momentum.items()},
+                'Their optimizers must have seen the same gradients. Or use "eigenvector".',
+            )
             vector = _unit(momentum) if self.normalize else momentum
             with in_full_precision(task.subset(self.max_examples)) as wide_task:
                 product, examples, _ = hessian_product(wide_task, vector)
@@ -75,14 +79,7 @@ class HessianFree(Estimator):
         dtypes = {parameter.dtype for parameter in task.parameters.values()}
         tolerance = max(self.tolerance, *(4 * torch.finfo(dtype).eps for dtype in dtypes))
         same_data = _SameData(task, max(map(agreement_tolerance, dtypes)) / 10)
-        vector = _unit(
-            {
-                name: torch.randn(p.shape, generator=task.generator, device="cpu").to(
-                    p.device, wide_dtype(p)
-                )
-                for name, p in task.parameters.items()
-            }
-        )
+        vector = _unit(_random_vector(task))
         for iteration in range(1, self.max_iterations + 1):
             product, examples = same_data.product(vector)
             size = _norm(product)
@@ -90,6 +87,8 @@ class HessianFree(Estimator):
                 return product, f"{summarise(examples, task)}; the Hessian is zero"
             eigenvalue = math.fsum(float((product[n] * vector[n]).sum()) for n in product)
             residual = _norm({n: product[n] - eigenvalue * vector[n] for n in product}) / size
+            # Rounding must not let one process stop while another goes on.
+            eigenvalue, residual = task.processes.gather((eigenvalue, residual))[0]
             if residual <= tolerance:
                 outcome = f"converged in {iteration} iterations to the eigenvalue {eigenvalue:.4g}"
                 break
@@ -146,6 +145,19 @@ class _SameData:
                 "the same ones every time. Set `max_examples` so that a fixed subset is kept."
             )
         return product, examples
+
+
+def _random_vector(task: Task) -> Vector:
+    """The first process's draw, in every process."""
+    draws = {
+        name: torch.randn(p.shape, generator=task.generator, device="cpu").to(
+            p.device, wide_dtype(p)
+        )
+        for name, p in task.parameters.items()
+    }
+    return task.total(
+        draws if task.processes.rank == 0 else {n: v.zero_() for n, v in draws.items()}
+    )
 
 
 def _norm(vector: Vector) -> float:

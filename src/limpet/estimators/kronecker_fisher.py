@@ -48,17 +48,18 @@ class KroneckerFisher(Estimator):
         task = task.subset(self.max_examples)
         sums = KroneckerSums(task.parameters)
         tally = accumulate(task, self.kind, sums)
+        unfactored = task.processes.union(sums.unfactored)
         treatments = {
-            name: f"diagonal Fisher, since {sums.unfactored[name]}; {treatment}"
-            if name in sums.unfactored
+            name: f"diagonal Fisher, since {unfactored[name]}; {treatment}"
+            if name in unfactored
             else f"Kronecker factors; {treatment}"
             for name, treatment in tally.treatments.items()
         }
         return Curvature(
-            sums.diagonal.means(tally.examples),
+            sums.diagonal.means(task, tally.examples),
             treatments,
             summarise(tally.examples, task),
-            sums.factors(tally.examples),
+            sums.factors(task, tally.examples),
         )
 
     def describe(self) -> str:

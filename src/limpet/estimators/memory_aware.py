@@ -34,7 +34,7 @@ class MemoryAware(Estimator):
         sums = DiagonalSums(task.parameters, power=1)
         tally = accumulate(task, "squared-norm", sums)
         summary = f"{tally.examples:,} examples"
-        return Curvature(sums.means(tally.examples), tally.treatments, summary)
+        return Curvature(sums.means(task, tally.examples), tally.treatments, summary)
 
     def describe(self) -> str:
         return (

@@ -16,6 +16,7 @@ from limpet.gradients.rules.embedding import Embedding
 from limpet.gradients.rules.linear import Linear
 from limpet.likelihoods import Distribution
 from limpet.precision import wide_dtype
+from limpet.task import Task
 
 # How many numbers of per-example gradients and patches exist at once: on a CPU, for each thread.
 CPU_PIECE = 2**20
@@ -44,11 +45,13 @@ class DiagonalSums:
     ) -> "_ChunkSums":
         return _ChunkSums(self, plan, plan.uses if names is None else names)
 
-    def means(self, examples: int) -> dict[str, Tensor]:
+    def means(self, task: Task, examples: int) -> dict[str, Tensor]:
+        """Over all of the task's processes."""
+        totals = task.total(self._totals)
         return {
-            name: self._totals[name].div_(examples).to(wide_dtype(parameter)).contiguous()
-            for name, parameter in self._parameters.items()
-            if name in self._totals
+            name: totals[name].div_(examples).to(p.device, wide_dtype(p)).contiguous()
+            for name, p in self._parameters.items()
+            if name in totals
         }
 
     def power(self, values: Tensor, scratch: Hashable = None) -> Tensor:

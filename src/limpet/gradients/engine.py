@@ -59,12 +59,18 @@ class Tally:
 
 
 def accumulate(task: Task, kind: str, sums: Sums) -> Tally:
-    """Send the vectors of one kind backward for every example, and let `sums` reduce them."""
+    """Send the vectors of one kind backward for every example, and let `sums` reduce them.
+
+    The tally is that of all processes.
+    """
     engine = _Engine(task, kind, sums)
     for batch, examples in task.batches():
         engine.add_batch(batch, examples)
     task.require_counted_targets()
-    return engine.tally
+    return Tally(
+        sum(task.processes.gather(engine.tally.examples)),
+        task.processes.union(engine.tally.treatments),
+    )
 
 
 class _Engine:

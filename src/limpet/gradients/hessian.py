@@ -47,11 +47,9 @@ def hessian_product(task: Task, vector: Vector) -> tuple[Vector, int, float]:
             examples += size
             task.progress.advance(size)
     task.require_counted_targets()
-    return (
-        {n: values.mul_(scale / examples) for n, values in total.items()},
-        examples,
-        loss / examples,
-    )
+    examples, loss = sum(task.processes.gather(examples)), sum(task.processes.gather(loss))
+    product = task.total({name: values.mul_(scale / examples) for name, values in total.items()})
+    return product, examples, loss / examples
 
 
 def _add_batch(task: Task, batch: Batch, vector: Vector, total: Vector) -> float:

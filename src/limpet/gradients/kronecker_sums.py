@@ -18,6 +18,7 @@ from limpet.gradients.rules.elementwise import Shift
 from limpet.gradients.rules.linear import Linear
 from limpet.gradients.rules.normalisation import ChannelBias
 from limpet.likelihoods import Distribution
+from limpet.task import Task
 
 WIDEST_SIDE = 8192
 _BAND = 192
@@ -62,17 +63,17 @@ class _LayerSums:
         self._inputs.add(vectors)
         self._input_sum = self._input_sum + vectors.sum((0, 2))
 
-    def factors(self, examples: int) -> Factors | None:
+    def totals(self) -> dict[str, Tensor]:
         outputs, inputs, sums = self.outputs.total(), self._inputs.total(), self._input_sum
         if outputs is None or inputs is None or not isinstance(sums, Tensor):
-            return None
-        count = torch.as_tensor(self._count).to(inputs).clamp_min(1)
+            return {}
+        count = torch.as_tensor(self._count).to(inputs)
         if self._order is not None:
             inputs, sums = inputs[:, self._order][:, :, self._order], sums[:, self._order]
         if len(self.blocks) == 2:  # the bias is a column whose input is always one
             last_row = torch.cat([sums, count.expand(len(sums), 1)], dim=1)
             inputs = torch.cat([torch.cat([inputs, sums[..., None]], 2), last_row[:, None]], 1)
-        return Factors(self.blocks, outputs / examples, inputs / count)
+        return {"outputs": outputs, "inputs": inputs, "count": count}
 
 
 class KroneckerSums:
@@ -88,8 +89,23 @@ class KroneckerSums:
         self.unfactored.setdefault(name, "it is on the general path")
         self.diagonal.add_gradient(name, gradient)
 
-    def factors(self, examples: int) -> list[Factors]:
-        return [f for layer in self._layers.values() if (f := layer.factors(examples)) is not None]
+    def factors(self, task: Task, examples: int) -> list[Factors]:
+        """Over all of the task's processes."""
+        totals = task.total(
+            {
+                (blocks, part): values
+                for blocks, layer in self._layers.items()
+                for part, values in layer.totals().items()
+            }
+        )
+        return [
+            Factors(
+                blocks,
+                totals[blocks, "outputs"].div_(examples),
+                totals[blocks, "inputs"].div_(totals[blocks, "count"].clamp_min(1)),
+            )
+            for blocks in dict.fromkeys(blocks for blocks, _ in totals)
+        ]
 
     def start(self, plan: Plan, distribution: Distribution) -> ChunkSums:
         biases = {
