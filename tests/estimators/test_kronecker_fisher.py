@@ -1,6 +1,7 @@
 """Kronecker factors, where theory makes them exact and against their definition."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -118,9 +119,19 @@ def test_what_cannot_be_factored_gets_the_diagonal(name, parameter, reason):
 
 def test_a_side_too_wide_gets_the_diagonal(monkeypatch):
     monkeypatch.setattr(kronecker_sums, "WIDEST_SIDE", 5)
-    how = treatments(mlp(6, 5, 3), [data(features=6)], KroneckerFisher())
+    with pytest.warns(UserWarning, match=r"'0\.weight'.*would not fit") as caught:
+        how = treatments(mlp(6, 5, 3), [data(features=6)] * 3, KroneckerFisher())
+    assert len(caught) == 1
     assert "too wide" in how["0.weight"]
     assert how["2.weight"].startswith("Kronecker")
+
+
+def test_large_factors_are_announced_before_they_are_allocated(monkeypatch):
+    monkeypatch.setattr(kronecker_sums, "MANY_BYTES", 100)
+    monkeypatch.delattr(kronecker_sums._OuterProducts, "add")
+    size = 8 * ((6 + 1) ** 2 + 5**2 + (5 + 1) ** 2 + 3**2)
+    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match=f"{size} bytes"):
+        limpet.importance(mlp(6, 5, 3), [data(features=6)], KroneckerFisher())
 
 
 @pytest.mark.parametrize("merge", [False, True])

@@ -62,7 +62,11 @@ def gradients(model, differentiate):
 def test_it_equals_the_penalty_on_the_merged_model(build, estimator, anchors):
     plain, targets, batch = build()
     model = adapted(plain, targets)
-    names = [n for n, _ in plain.named_parameters() if n.split(".")[-2] in targets and "weight" in n]
+    names = [
+        name
+        for name, _ in plain.named_parameters()
+        if name.split(".")[-2] in targets and "weight" in name
+    ]
     ours = limpet.Penalty(model, estimator, strength=2.0, anchors=anchors, adapters=lora_adapters)
     theirs = limpet.Penalty(plain, estimator, strength=2.0, anchors=anchors, parameters=names)
 

@@ -1,5 +1,6 @@
 import gzip
 import hashlib
+import random
 import shutil
 import struct
 import subprocess
@@ -117,6 +118,44 @@ def test_damaged_cifar_is_named(cifar_dir, packed, damage):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(ValueError, match=f"{path.name} is damaged"):
         cifar.load_cifar10(cifar_dir)
+
+
+def mutated(content, generator, reach):
+    """With one byte changed, dropped or doubled among the first `reach`, or cut short."""
+    place = generator.randrange(min(reach, len(content)))
+    head, byte, tail = content[:place], content[place], content[place + 1 :]
+    changed = byte ^ generator.randrange(1, 256)
+    return head + generator.choice([bytes([changed]) + tail, tail, bytes([byte] * 2) + tail, b""])
+
+
+def refusals(path, load, reach, tries):
+    """How many damaged copies are refused by name. All the others must give the clean data."""
+    whole, clean, generator, refused = path.read_bytes(), load(), random.Random(0), []
+    for _ in range(tries):
+        path.write_bytes(mutated(whole, generator, reach))
+        try:
+            data = load()
+        except ValueError as error:
+            refused.append(str(error))
+        else:
+            for part in ("train_inputs", "train_labels", "test_inputs", "test_labels"):
+                assert np.array_equal(getattr(data, part), getattr(clean, part))
+    assert all(f"{path.name} is damaged" in message for message in refused)
+    return len(refused)
+
+
+# A changed pixel of an unzipped file is just another image, so only its header is damaged.
+@pytest.mark.parametrize(("zipped", "reach"), [(False, 16), (True, 40), (True, 10**9)])
+def test_fuzzed_idx_is_refused_or_right(mnist_dir, zipped, reach):
+    path = mnist_dir / IMAGES
+    if not zipped:
+        path.write_bytes(gzip.decompress(path.read_bytes()))
+    assert refusals(path, lambda: mnist.load_mnist(mnist_dir), reach, 150) > 100
+
+
+@pytest.mark.parametrize("reach", [600, 10**9])
+def test_fuzzed_cifar_is_refused_or_right(cifar_dir, reach):
+    assert refusals(pack(cifar_dir), lambda: cifar.load_cifar10(cifar_dir), reach, 150) > 100
 
 
 def test_real_mnist(real_data):

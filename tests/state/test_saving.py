@@ -2,6 +2,9 @@
 
 import json
 import random
+import signal
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -174,6 +177,27 @@ def test_a_failed_save_leaves_the_old_file_whole(path, monkeypatch):
     with pytest.raises(OSError, match=r"could not be saved.*No space left"):
         penalty.save(path)
     assert [(file, file.read_bytes()) for file in path.parent.iterdir()] == [(path, old)]
+
+
+KILLED_WHILE_WRITING = """
+import resource, signal, sys, torch, limpet
+penalty = limpet.Penalty(torch.nn.Linear(100, 100), limpet.Identity(), strength=1.0)
+penalty.consolidate([])
+# The system ends the process at the 20,000th byte, with no chance to tidy up.
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+penalty.save(sys.argv[1])
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs resource limits")
+def test_a_process_killed_during_a_save_leaves_the_old_file_whole(path):
+    two_tasks()[1].save(path)
+    old = path.read_bytes()
+    result = subprocess.run([sys.executable, "-Bc", KILLED_WHILE_WRITING, path])
+    assert result.returncode == -signal.SIGXFSZ
+    assert path.read_bytes() == old
 
 
 def test_a_missing_file_or_folder(path):

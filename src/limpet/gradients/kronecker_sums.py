@@ -1,6 +1,7 @@
 """Sums of outer products for each layer that has Kronecker factors."""
 
 import math
+import warnings
 from dataclasses import dataclass
 
 import torch
@@ -18,10 +19,13 @@ from limpet.gradients.rules.elementwise import Shift
 from limpet.gradients.rules.linear import Linear
 from limpet.gradients.rules.normalisation import ChannelBias
 from limpet.likelihoods import Distribution
+from limpet.precision import wide_dtype
 from limpet.task import Task
 
 WIDEST_SIDE = 8192
+MANY_BYTES = 2**30
 _BAND = 192
+_TOO_WIDE = "a side is too wide to store"
 
 
 class _OuterProducts:
@@ -80,6 +84,8 @@ class KroneckerSums:
     """Factors for the layers that have them, and the diagonal for every other parameter."""
 
     def __init__(self, parameters: dict[str, Tensor]) -> None:
+        self._parameters = parameters
+        self._bytes = 0
         self.diagonal = DiagonalSums(parameters)
         self.unfactored: dict[str, str] = {}
         """Why a parameter gets the diagonal. Once it has, it always does."""
@@ -113,13 +119,14 @@ class KroneckerSums:
             for name, uses in plan.uses.items()
             if name not in self.unfactored and (node := _biased_node(plan.graph, uses)) is not None
         }
-        layers = []
+        layers, too_wide, bytes_before = [], [], self._bytes
         for name, uses in plan.uses.items():
             site = uses[0].site
             if name in self.unfactored or not isinstance(site, Product):
                 continue
             if reason := _why_unfactored(uses):
                 self.unfactored[name] = reason
+                too_wide += [name] if reason == _TOO_WIDE else []
                 continue
             stored_inputs_first = isinstance(site, Linear) and not uses[0].transposed
             blocks: tuple[Block, ...] = (Block(name, uses[0].shape, stored_inputs_first),)
@@ -127,7 +134,10 @@ class KroneckerSums:
                 blocks += (Block(bias, plan.uses[bias][0].shape),)
             if blocks not in self._layers:
                 self._layers[blocks] = _LayerSums(blocks, site.input_order())
+                entries = _factor_entries(blocks, site.groups)
+                self._bytes += entries * wide_dtype(self._parameters[name]).itemsize
             layers.append(_LayerChunk(self._layers[blocks], site, plan.layouts[site]))
+        _warn_of_size(too_wide, bytes_before, self._bytes)  # no factor is allocated yet
 
         factored = {block.name for layer in layers for block in layer.sums.blocks}
         rest = [name for name in plan.uses if name not in factored]
@@ -148,8 +158,29 @@ def _why_unfactored(uses: list[Use]) -> str | None:
         return "it belongs to a transposed convolution"
     block = Block("", use.shape)
     if max(block.shape[0] // site.groups, block.columns) > WIDEST_SIDE:
-        return f"a side is wider than {WIDEST_SIDE}, too wide to store"
+        return _TOO_WIDE
     return None
+
+
+def _factor_entries(blocks: tuple[Block, ...], groups: int) -> int:
+    outputs = blocks[0].outputs_first[0] // groups
+    return groups * (outputs**2 + sum(block.columns for block in blocks) ** 2)
+
+
+def _warn_of_size(too_wide: list[str], bytes_before: int, bytes_now: int) -> None:
+    if too_wide:
+        warnings.warn(
+            f"{too_wide[0]!r} ({len(too_wide)} weights in all) has a side wider than "
+            f"{WIDEST_SIDE:,}, whose Kronecker factor would not fit. It gets the diagonal Fisher.",
+            stacklevel=2,
+        )
+    if bytes_before <= MANY_BYTES < bytes_now:
+        warnings.warn(
+            f"This task's Kronecker factors take {bytes_now:,} bytes, and several times that while "
+            "they are computed. If that does not fit, use DiagonalFisher, or leave the widest "
+            "layers out with `parameters=`.",
+            stacklevel=2,
+        )
 
 
 def _biased_node(graph: Graph, uses: list[Use]) -> Node | None:

@@ -80,7 +80,9 @@ def _in_effort(method: MethodResult, table: PublishedTable) -> list[str]:
     if not method.entry.has_penalty:
         return found
     if len(method.entry.strengths) == 1:
-        return [*found, "one strength, not searched"]
+        is_tuned = method.entry.settings.strength_source == "tuned"
+        searched = "chosen on validation data beforehand" if is_tuned else "not searched"
+        return [*found, f"one strength, {searched}"]
     tried = len(method.tuning.keys() & table.strengths)
     if tried < len(table.strengths):
         found.append(f"{tried} of the {len(table.strengths)} published strengths tried")
