@@ -2,6 +2,7 @@
 
 import doctest
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -40,10 +41,29 @@ def test_the_readmes_loop(tmp_path, monkeypatch):
     assert value(penalty) > 0
 
 
-@pytest.mark.parametrize("page", ["docs/recipes.md", "docs/lab.md"])
+@pytest.mark.parametrize("page", ["docs/recipes.md", "docs/trainers.md", "docs/lab.md"])
 def test_a_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page(page, {})
+
+
+@pytest.mark.parametrize("name", ["api", "results"])
+def test_a_generated_page_is_up_to_date(name, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "docs/generate")
+    page = runpy.run_path(ROOT / f"docs/generate/{name}.py")["page"]()
+    assert page == (ROOT / f"docs/{name}.md").read_text(encoding="utf-8"), "Run `make docs`."
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
 
 
 @pytest.mark.parametrize("name", sorted(set(limpet.__all__) - {"Estimator"}))

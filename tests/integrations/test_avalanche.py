@@ -9,6 +9,7 @@ from torch import nn
 import limpet
 from tests.helpers import ESTIMATORS, assert_same, data, mlp
 from tests.integrations.by_hand import optimizer_of, weights
+from tests.test_docs import run_page
 
 pytest.importorskip("avalanche")
 
@@ -105,3 +106,9 @@ def test_any_estimator(name, kind):
     strategy = train(model, PenaltyPlugin(penalty))
     assert penalty.tasks == 3
     assert strategy.evaluator.get_last_metrics()["Penalty"] > 0
+
+
+def test_the_code_in_the_docs():
+    names = {"model": mlp(), "train_mb_size": BATCH, "ewc_lambda": LAMBDA}
+    plugin = run_page("docs/other-libraries.md", names)["plugin"]
+    assert plugin.penalty.strength == 2 * LAMBDA

@@ -1,0 +1,74 @@
+"""Write docs/results.md and its picture from the records in results/."""
+
+import tomllib
+from importlib.resources import files
+from pathlib import Path
+from statistics import fmean
+
+import claims
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from matplotlib import rc_context
+
+from limpet.lab import figures, read_results
+from limpet.lab.reports.departures import published_accuracy
+from limpet.lab.reports.wording import caveats
+from limpet.lab.sweeps.results import Results
+
+DOCS = Path(__file__).parents[1]
+PICTURED = {
+    "No penalty (1 epoch a task)": ("permuted-online", "none"),
+    "EWC": ("permuted-mnist", "ewc-exact"),
+    "Hessian-free": ("permuted-mnist", "hf-momentum"),
+    "Merged Kronecker, tuned": ("permuted-kronecker", "kronecker-tuned"),
+}
+
+
+def read_sweeps() -> dict[str, Results]:
+    found = sorted((DOCS.parent / "results").glob("*/experiment.json"))
+    return {file.parent.name: read_results(file.parent) for file in found}
+
+
+def shared_strength(results: Results) -> float:
+    """The strength with the best validation accuracy, averaged over all the methods."""
+    return max(
+        results.methods[0].tuning,
+        key=lambda strength: fmean(
+            row.tuning[strength].estimate("final_validation_accuracy").mean
+            for row in results.methods
+        ),
+    )
+
+
+def page() -> str:
+    sweeps = read_sweeps()
+    templates = Environment(
+        loader=FileSystemLoader(Path(__file__).parent),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    return templates.get_template("results.md.jinja").render(
+        sweeps=sweeps,
+        findings=list(claims.findings(sweeps)),
+        near=claims.NEAR,
+        tuned=tomllib.loads(files("limpet.lab").joinpath("tuned.toml").read_text("utf-8")),
+        published=published_accuracy,
+        caveats=caveats,
+        shared_strength=shared_strength,
+    )
+
+
+def draw(path: Path) -> None:
+    sweeps = read_sweeps()
+    runs = {
+        label: sweeps[name][row].final.finished
+        for label, (name, row) in PICTURED.items()
+        if name in sweeps
+    }
+    with rc_context({"svg.hashsalt": "limpet"}):
+        figures.accuracy_over_tasks(runs).savefig(path, metadata={"Date": None, "Creator": None})
+
+
+if __name__ == "__main__":
+    (DOCS / "results.md").write_text(page(), encoding="utf-8")
+    draw(DOCS / "fifty-tasks.svg")
