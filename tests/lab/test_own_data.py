@@ -179,3 +179,15 @@ def test_a_damaged_file_gives_a_clear_error_or_the_right_data(tmp_path, blobs, s
         except ValueError as error:
             outcomes.add(str(error).partition(":")[0])
     assert outcomes == {digest, f"{path} can't be used"}
+
+
+def test_a_test_set_under_an_unknown_name_is_named(blobs):
+    x, y = blobs
+    with pytest.warns(UserWarning, match="A fifth .* ..x_te., .y_te.. are ignored"):
+        OwnData({"x_train": x, "y_train": y, "x_te": x, "y_te": y}, permute=True)
+
+
+def test_the_limit_on_classes_counts_all_files():
+    arrays = {"x": np.zeros((6000, 1)), "y": np.arange(6000)}
+    with pytest.raises(ValueError, match="12,000 classes in all"):
+        OwnData([arrays, arrays], test_files=[arrays, arrays])

@@ -114,3 +114,9 @@ def test_on_real_mnist_one_softmax_over_all_classes_forgets_everything(real_data
     (learned, _), (kept, last) = run(settings, data_dir=real_data)["accuracy"]
     assert min(learned, last) > 90
     assert kept < 2
+
+
+def test_a_run_that_cannot_fit_in_memory_says_so(monkeypatch):
+    monkeypatch.setattr("limpet.lab.models.network_for", lambda *_: torch.empty(2**58))
+    with pytest.raises(ValueError, match="does not fit in memory"):
+        short_run("none")

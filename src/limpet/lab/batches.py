@@ -9,11 +9,18 @@ from limpet.lab.tasks import Batch, Examples
 _MIXED_EXAMPLES = 4096
 
 
-def shuffled(data: Batch, batch_size: int, generator: torch.Generator) -> Iterator[Batch]:
-    """Epoch after epoch, each in a new order and ending in a short batch if need be."""
+def shuffled(
+    data: Batch, batch_size: int, generator: torch.Generator, *, never_alone: bool = False
+) -> Iterator[Batch]:
+    """Epoch after epoch, each in a new order and ending in a short batch if need be.
+
+    With `never_alone`, for batch norm, a last batch of one example gets the epoch's first too.
+    """
     inputs, labels = data
     while True:
         order = torch.randperm(len(labels), generator=generator).to(labels.device)
+        if never_alone and len(labels) % batch_size == 1:
+            order = torch.cat([order, order[:1]])
         # A batch at a time stays in the cache: four times faster than gathering a whole epoch.
         for rows, targets in zip(
             order.split(batch_size), labels[order].split(batch_size), strict=True

@@ -2,6 +2,8 @@
 
 import json
 import sys
+import warnings
+from contextlib import redirect_stdout
 from io import TextIOWrapper
 from pathlib import Path
 from typing import Annotated, Any
@@ -76,11 +78,13 @@ def run_benchmark(
         "train_classes": train_classes,
         "calibrate": calibrate or None,
     }
-    with importing_from(Path.cwd()):
-        settings = resolve(benchmark, method, **_choices(options, assignments or []))
-    terminal.console(stderr=as_json).print(terminal.announcement(settings), soft_wrap=True)
-    with importing_from(Path.cwd()), terminal.progress_bar(method) as progress:
-        record = run(settings, data_dir=data_dir, device=device, progress=progress)
+    choices = _choices(options, assignments or [])
+    code_folder = Path.cwd() if "model" in choices else None
+    with importing_from(code_folder), redirect_stdout(sys.stderr if as_json else sys.stdout):
+        settings = resolve(benchmark, method, **choices)
+        terminal.console().print(terminal.announcement(settings), soft_wrap=True)
+        with terminal.progress_bar(method) as progress:
+            record = run(settings, data_dir=data_dir, device=device, progress=progress)
     if as_json:
         print(json.dumps(record, allow_nan=False))
     else:
@@ -158,6 +162,7 @@ def _choices(options: dict[str, Any], assignments: list[str]) -> dict[str, Any]:
 def main() -> None:
     if isinstance(sys.stdout, TextIOWrapper):  # a ± must not end a sweep under an ASCII locale
         sys.stdout.reconfigure(errors="replace")
+    warnings.formatwarning = lambda message, *place, **line: f"Warning: {message}\n"
     try:
         app()
     except (ValueError, OSError) as error:

@@ -1,5 +1,8 @@
 """The device that a run asks for."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 AUTOMATIC = "auto"
@@ -26,3 +29,17 @@ def usable_device(name: str) -> torch.device:
             "this machine and this build of torch have, such as cuda:0."
         ) from error
     return device
+
+
+@contextmanager
+def explaining_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # On a CPU, torch tells this failure from others only by its words.
+        if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
+            raise
+        raise ValueError(
+            "The run does not fit in memory. Choose a smaller network, batch_size or "
+            "curvature_batch_size."
+        ) from error

@@ -5,6 +5,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,6 +47,7 @@ def find_factory(name: str) -> Factory:
             f"The model {name!r} can't be imported ({type(error).__name__}: {error}). Its module "
             "must import cleanly, and lie beside the experiment file or on Python's path."
         ) from error
+    _require_nearest(module_name)
     build = getattr(module, function_name, None)
     if not callable(build):
         raise ValueError(
@@ -54,6 +56,22 @@ def find_factory(name: str) -> Factory:
     if build not in _SEEN:
         _SEEN[build] = Factory(build, _arguments(build, name), source_digest(module, function_name))
     return _SEEN[build]
+
+
+def _require_nearest(module_name: str) -> None:
+    """Python keeps one module of a name, even if it was found beside another experiment."""
+    parent, _, _ = module_name.rpartition(".")
+    if parent in sys.modules:
+        _require_nearest(parent)
+    spec = PathFinder.find_spec(module_name, getattr(sys.modules.get(parent), "__path__", None))
+    loaded = getattr(sys.modules[module_name], "__file__", None)
+    if module_name == "__main__" or not (spec and spec.origin and loaded):
+        return
+    if Path(spec.origin).resolve() != Path(loaded).resolve():
+        raise ValueError(
+            f"The module {module_name!r} is wanted from {spec.origin}, but is already imported "
+            f"from {loaded}. Rename one of them, or start a new Python process."
+        )
 
 
 def _arguments(build: Callable[..., Any], name: str) -> list[str]:

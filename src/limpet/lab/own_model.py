@@ -1,10 +1,30 @@
 """Building a user's model, and checking that it fits the tasks."""
 
+from weakref import WeakSet
+
 import torch
 from torch import Tensor, nn
 
 from limpet.lab.factories import find_factory
 from limpet.lab.settings import Settings
+
+_TRAINED: WeakSet[torch.UntypedStorage] = WeakSet()
+
+
+class _Guarded(nn.Module):
+    def __init__(self, model: nn.Module, name: str) -> None:
+        super().__init__()
+        self.model, self._name = model, name
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        # A model may change its input in place, and the tasks' examples are read many times.
+        logits = self.model(inputs.clone())
+        if not isinstance(logits, Tensor):
+            raise ValueError(
+                f"In training mode, the model {self._name!r} returned {type(logits).__name__}. "
+                "It must return the logits alone."
+            )
+        return logits
 
 
 def build_own_model(name: str, settings: Settings, sample: Tensor, outputs: int) -> nn.Module:
@@ -22,7 +42,7 @@ def build_own_model(name: str, settings: Settings, sample: Tensor, outputs: int)
         if not isinstance(model, nn.Module):
             raise TypeError(f"it returned {type(model).__name__}, not a torch.nn.Module")
         with torch.no_grad():  # also gives lazy layers their sizes
-            logits = model.to(sample.device).eval()(sample)
+            logits = model.to(sample.device).eval()(sample.clone())
     except Exception as error:  # the user's code may raise anything
         raise ValueError(
             f"The model {name!r} failed ({type(error).__name__}: {error}). It must take a batch "
@@ -34,4 +54,31 @@ def build_own_model(name: str, settings: Settings, sample: Tensor, outputs: int)
             f"For {len(sample)} examples, the model {name!r} returned {found}. It must return a "
             f"tensor of shape {(len(sample), outputs)}: a logit for every class of every task."
         )
-    return model
+    _require_trainable(model, name)
+    _require_fresh(model, name)
+    return _Guarded(model, name)
+
+
+def _require_trainable(model: nn.Module, name: str) -> None:
+    if not any(each.requires_grad for each in model.parameters()):
+        raise ValueError(f"The model {name!r} has no trainable parameter. Unfreeze some.")
+    for layer in model.modules():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse:
+            raise ValueError(
+                f"The model {name!r} has sparse gradients, which the lab's optimizers can't take. "
+                "Build its embeddings with sparse=False."
+            )
+
+
+def _require_fresh(model: nn.Module, name: str) -> None:
+    """A layer that outlives a run would give the next one a head start."""
+    changing: dict[str, Tensor]
+    changing = {key: each for key, each in model.named_parameters() if each.requires_grad}
+    changing |= {key: each for key, each in model.named_buffers() if key.endswith("running_mean")}
+    for key, tensor in changing.items():
+        if tensor.untyped_storage() in _TRAINED:
+            raise ValueError(
+                f"The model {name!r} reuses {key!r}, which an earlier run has trained. Make the "
+                "function build its layers, or take a copy.deepcopy of those that it loads once."
+            )
+    _TRAINED.update(tensor.untyped_storage() for tensor in changing.values())

@@ -27,7 +27,7 @@ def run(
     import torch
 
     from limpet.lab.data import DATASETS
-    from limpet.lab.devices import usable_device
+    from limpet.lab.devices import explaining_lack_of_memory, usable_device
     from limpet.lab.models import network_for
     from limpet.lab.own_model import build_own_model
     from limpet.lab.sequence import learn_sequence
@@ -49,7 +49,7 @@ def run(
         outputs = tasks[-1].outputs.stop
     sample = tasks[0].train.take(slice(2))[0]
     gpus = [target] if target.type == "cuda" else []
-    with torch.random.fork_rng(devices=gpus):
+    with torch.random.fork_rng(devices=gpus), explaining_lack_of_memory():
         torch.default_generator.manual_seed(settings.seed)
         for gpu in gpus:  # a user's model may draw there, for dropout
             with torch.cuda.device(gpu):

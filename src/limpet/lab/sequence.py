@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from limpet.lab.batches import mixed, shuffled
 from limpet.lab.denormals import without_denormals
@@ -33,6 +34,7 @@ def learn_sequence(
     learner = Learner(model, settings)
     outcome = Outcome(curvature=learner.curvature_description)
     replays = METHODS[settings.method].replays
+    batch_norm = any(isinstance(layer, _BatchNorm) for layer in model.modules())
     test_heads = [task.outputs if task_known else ALL_OUTPUTS for task in tasks]
     # Two streams, so that an estimator's draws do not change the batches that follow.
     batch_draws = torch.Generator().manual_seed(settings.seed + 1)
@@ -64,7 +66,7 @@ def learn_sequence(
                 )
             else:
                 data = task.train.take(slice(None))
-                batches = shuffled(data, settings.batch_size, batch_draws)
+                batches = shuffled(data, settings.batch_size, batch_draws, never_alone=batch_norm)
             learner.train(batches, steps, heads, report)
         with timed("scoring"):
             tests = [each.test for each in tasks]

@@ -14,6 +14,7 @@ from limpet.lab.values import (
     number,
     one_or_several,
     optional,
+    penalty_strength,
     positive,
     several,
     text,
@@ -72,7 +73,7 @@ class Settings:
         optional(positive), "Longest gradient a step may take, after any penalty", None
     )
 
-    strength: float = _setting(non_negative, "Weight of the penalty", 0.0, penalty=True)
+    strength: float = _setting(penalty_strength, "Weight of the penalty", 0.0, penalty=True)
     calibrate: bool = _setting(flag, "Scale curvature to the Fisher's trace", False, penalty=True)
     anchors: Literal["latest", "each"] = _setting(
         choice("latest", "each"),

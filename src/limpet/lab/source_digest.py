@@ -13,24 +13,40 @@ def source_digest(module: ModuleType, name: str) -> str | None:
     None where the module has no source file, as in a notebook.
     """
     try:
-        statements = ast.parse(Path(inspect.getsourcefile(module) or "").read_bytes()).body
+        body = ast.parse(Path(inspect.getsourcefile(module) or "").read_bytes()).body
     except (OSError, TypeError):
         return None
+    # A script's main block also holds its grids, which may change without changing the model.
+    statements = [each for top in body for each in _unguarded(top)]
     needed = {name}
     while True:
-        used = [statement for statement in statements if _names_bound(statement) & needed]
+        used = [statement for statement in statements if _names_changed(statement) & needed]
         read = {node.id for each in used for node in ast.walk(each) if isinstance(node, ast.Name)}
         if read <= needed:
             return hashlib.sha256("\n".join(map(ast.unparse, used)).encode()).hexdigest()
         needed |= read
 
 
-def _names_bound(statement: ast.stmt) -> set[str]:
-    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-        return {statement.name}
-    if isinstance(statement, ast.Import | ast.ImportFrom):
-        return {(each.asname or each.name).partition(".")[0] for each in statement.names}
-    if isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
-        names = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
-        return {node.id for node in names if isinstance(node.ctx, ast.Store)}
-    return set()
+def _unguarded(statement: ast.stmt) -> list[ast.stmt]:
+    if isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'":
+        return [*statement.body, *statement.orelse]
+    return [statement]
+
+
+def _names_changed(node: ast.AST) -> set[str]:
+    """Those that it binds, assigns into or calls a method of, at any depth of `if` or `try`."""
+    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        return {node.name}
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        return {(each.asname or each.name).partition(".")[0] for each in node.names}
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+        return _root(node.value.func) if isinstance(node.value.func, ast.Attribute) else set()
+    if isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
+        return set() if isinstance(node.ctx, ast.Load) else _root(node)
+    return set().union(*map(_names_changed, ast.iter_child_nodes(node)))
+
+
+def _root(node: ast.expr) -> set[str]:
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return {node.id} if isinstance(node, ast.Name) else set()

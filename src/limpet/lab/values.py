@@ -4,11 +4,14 @@ Each returns the value in its one canonical form, or raises `ValueError` with wh
 """
 
 import math
+import re
 from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from typing import Any
 
 Reader = Callable[[Any], Any]
+
+_LONGEST_RANGE = 100_000
 
 
 def unknown(what: str, name: str, known: Iterable[str]) -> ValueError:
@@ -50,6 +53,8 @@ def whole(least: int = 1, most: int = 10**9) -> Reader:
 
 positive = number("a number above 0", lambda value: value > 0)
 non_negative = number("a number, 0 or more", lambda value: value >= 0)
+# Well inside float32, in which the penalty's weight is applied.
+penalty_strength = number("a number, 0 or more, up to 1e30", lambda value: 0 <= value <= 1e30)
 fraction = number("a number from 0 to below 1", lambda value: 0 <= value < 1)
 
 
@@ -100,8 +105,13 @@ def optional(reader: Reader) -> Reader:
 
 def several(reader: Reader) -> Reader:
     def read(value: Any) -> tuple[Any, ...]:
+        if isinstance(value, str) and re.search(r"\d,0\d\d\b", value):
+            raise ValueError("written without commas inside a number, such as 1000 or 1e3")
         items = value.split(",") if isinstance(value, str) else value
-        if not isinstance(items, list | tuple):
+        items = items.tolist() if hasattr(items, "tolist") else items  # NumPy's and torch's arrays
+        if isinstance(items, range) and items[_LONGEST_RANGE:]:
+            raise ValueError(f"a range of at most {_LONGEST_RANGE:,} numbers")
+        if not isinstance(items, list | tuple | range):
             items = [items]
         try:
             return tuple(reader(item) for item in items)

@@ -152,3 +152,25 @@ def test_a_dry_run_counts_the_runs_of_a_shipped_experiment(command):
     assert (status, len(SHIPPED)) == (0, 5)
     assert f": {5 * 14 + 6 * 3} runs" in out
     assert "Did you mean 'split-mnist'" in command("sweep", "split-minst", "--dry-run")[2]
+
+
+def test_ranges_and_arrays_are_lists():
+    experiment = {"benchmark": "permuted-digits", "methods": "ewc-exact"}
+    grids = {"seeds": range(3), "strengths": np.logspace(0, 2, 3)}
+    (entry,) = read_experiment(experiment | grids).entries
+    assert (entry.seeds, entry.strengths) == ((0, 1, 2), (1, 10, 100))
+    with pytest.raises(ValueError, match="at most 100,000"):
+        read_experiment(experiment | {"seeds": range(10**30)})
+
+
+@pytest.mark.parametrize(
+    ("strengths", "message"), [("1,000", "without commas"), ([1, 1e39], "up to 1e30")]
+)
+def test_strengths_that_cannot_be_meant(read, strengths, message):
+    with pytest.raises(ValueError, match=message):
+        read(SMALLEST, strengths=strengths)
+
+
+def test_a_newer_format_is_refused_in_any_case(read):
+    with pytest.raises(ValueError, match="Upgrade limpet"):
+        read("Format = 2\n" + SMALLEST)

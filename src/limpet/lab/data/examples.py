@@ -38,6 +38,10 @@ def find_examples(arrays: Mapping[str, Any]) -> dict[str, Labelled]:
     return {part: _pair(arrays, roles["inputs"], roles["labels"]) for part, roles in names.items()}
 
 
+def ignored_names(arrays: Mapping[str, Any]) -> list[str]:
+    return [name for name in arrays if _meaning(name) is None]
+
+
 def _meaning(name: str) -> tuple[str, str] | None:
     """The part and the role that a name such as `X_train`, `testY` or `labels` stands for."""
     letters = re.sub("[-_ .]", "", name.lower())

@@ -1,6 +1,7 @@
 """A user's files or arrays as data sets, and the digest of their content."""
 
 import hashlib
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from limpet.lab.data.dataset import Dataset
-from limpet.lab.data.examples import Labelled, find_examples
+from limpet.lab.data.examples import Labelled, find_examples, ignored_names
 from limpet.lab.data.npz import Archive
 
 MAX_CLASSES = 10_000
@@ -34,6 +35,11 @@ def load_own(
         )
     if scenario == "domain-incremental":
         classes = [together] * len(pairs)
+    elif len(pairs) > 1 and (total := sum(map(len, classes))) > MAX_CLASSES:
+        raise ValueError(
+            f"The tasks have {total:,} classes in all, past the limit of {MAX_CLASSES:,}. Check "
+            "that the labels name classes."
+        )
     datasets = []
     for source, (train, test), names in zip(sources, pairs, classes, strict=True):
         with _naming(source):
@@ -61,19 +67,27 @@ def _naming(source: Source) -> Iterator[None]:
         raise ValueError(f"{name} can't be used: {error}") from error
 
 
-def _parts(source: Source) -> dict[str, Labelled]:
+def _parts(source: Source) -> tuple[dict[str, Labelled], list[str]]:
+    """The examples by part, and the names of the other arrays."""
     with _naming(source):
-        return find_examples(Archive(source) if isinstance(source, Path) else source)
+        arrays = Archive(source) if isinstance(source, Path) else source
+        return find_examples(arrays), ignored_names(arrays)
 
 
 def _train_and_test(source: Source, test_source: Source | None) -> tuple[Labelled, Labelled]:
-    parts = _parts(source)
-    test_parts = parts if test_source is None else _parts(test_source)
+    parts, ignored = _parts(source)
+    test_parts = parts if test_source is None else _parts(test_source)[0]
     train = parts.get("train") or parts.get("")
     with _naming(source):
         if train is None:
             raise ValueError("it holds only test examples. Give it as a test file.")
     if test_source is None:
+        if ignored and "test" not in parts:
+            warnings.warn(
+                f"A fifth of each class is held out for testing, and the arrays {ignored[:20]} "
+                "are ignored. If they hold a test set, name them x_test and y_test.",
+                stacklevel=1,
+            )
         return (train, parts["test"]) if "test" in parts else _hold_out_test(train)
     with _naming(test_source):
         test = test_parts.get("test") or test_parts.get("")

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
-from limpet.lab.values import non_negative, several, whole
+from limpet.lab.values import penalty_strength, several, whole
 
 MAX_RUNS = 20_000
 MAX_NAME_LENGTH = 80
@@ -14,7 +14,7 @@ _seed = whole(0, 2**32 - 1)
 
 
 def strength_list(value: Any) -> tuple[float, ...]:
-    if not (strengths := several(non_negative)(value)):
+    if not (strengths := several(penalty_strength)(value)):
         raise ValueError("at least one number")
     return tuple(sorted(set(strengths)))
 

@@ -52,7 +52,7 @@ def attempt(
     from limpet.lab.devices import device_of_worker  # imports torch
 
     try:
-        with importing_from(workplace.code_folder):
+        with importing_from(workplace.code_folder if settings.model else None):
             return run(
                 settings,
                 data=workplace.data,

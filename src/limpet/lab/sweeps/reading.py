@@ -52,7 +52,9 @@ def read_experiment(source: str | Path | Table, /, **overrides: Any) -> Experime
 
 
 def _experiment(written: Table, overrides: Table, folder: Path) -> Experiment:
-    if (version := checked("format", whole(), written.get("format", FORMAT))) > FORMAT:
+    # Before the other keys, which a newer format may have added to.
+    stated = {key.strip().lower(): value for key, value in written.items()}.get("format", FORMAT)
+    if (version := checked("format", whole(), stated)) > FORMAT:
         raise ValueError(
             f"It has format {version}, and this limpet reads {FORMAT}. Upgrade limpet."
         )

@@ -76,6 +76,7 @@ class MethodResult:
     def remarks(self) -> list[str]:
         """All that a reader of this row must be told."""
         diverged = Runs(list(self.records.values())).diverged
+        warned = sum(bool(record["warnings"]) for record in self.records.values())
         conditions = {
             f"the best strength is the {self.edge} of its grid: widen the grid": self.edge,
             "the strength is a guess": self.entry.settings.strength_source == "guess",
@@ -84,6 +85,7 @@ class MethodResult:
             f"{_runs(self.final.diverged)} at this strength diverged, left out of the mean": (
                 self.final.diverged
             ),
+            f"{_runs(warned)} gave a warning, which the report quotes": warned,
             f"{_runs(len(self.failures))} failed": self.failures,
             f"{_runs(self.missing)} still to do": self.missing,
         }
