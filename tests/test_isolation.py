@@ -197,3 +197,30 @@ def test_a_model_that_rewrites_its_weights_is_refused():
     model[1].register_forward_pre_hook(lambda *_: setattr(model[2].bias, "data", model[2].bias / 2))
     with pytest.raises(ValueError, match=r"rewrote its parameter '2\.bias'"):
         limpet.importance(model, [data()])
+
+
+@pytest.mark.parametrize("name", sorted(ESTIMATORS))
+def test_gradient_hooks_do_not_enter_the_curvature_and_stay(name):
+    model, (x, y) = mlp(), data()
+    options = {"optimizer": trained_optimizer(model, x, y)}
+    expected = limpet.importance(model, [(x, y)], ESTIMATORS[name], **options)
+    handles = [each.register_hook(torch.zeros_like) for each in model.parameters()]
+    assert_same(limpet.importance(model, [(x, y)], ESTIMATORS[name], **options), expected)
+    assert not torch.autograd.grad(model(x).sum(), model[0].weight)[0].any()
+    handles[0].remove()
+    assert torch.autograd.grad(model(x).sum(), model[0].weight)[0].any()
+
+
+@pytest.mark.parametrize(
+    "train",
+    [
+        lambda self, mode: nn.Module.train(self, mode),
+        lambda self, loader=None, epochs=1: pytest.fail("the training loop was started"),
+    ],
+)
+def test_a_model_may_have_a_train_of_its_own(train):
+    model, (x, y) = type("Own", (nn.Linear,), {"train": train})(4, 3).double(), data()
+    plain = nn.Linear(4, 3).double()
+    plain.load_state_dict(model.state_dict())
+    assert_same(limpet.importance(model, [x]), reference.fisher(plain, x, y))
+    assert model.training

@@ -243,3 +243,18 @@ def test_describe_says_how_the_curvature_was_computed():
         f"{(2 * 43 + 4) * 8} bytes",
     ):
         assert words in penalty.describe()
+
+
+@pytest.mark.parametrize(
+    ("merge", "anchors"), [(False, "latest"), (False, "each"), (True, "latest")]
+)
+def test_releasing_a_bias_again_and_again_keeps_every_task_of_the_weight(merge, anchors):
+    model = nn.Linear(1, 2)
+    nn.init.zeros_(model.weight), nn.init.zeros_(model.bias)
+    penalty = Penalty(model, KroneckerFisher(merge=merge), strength=2.0, anchors=anchors)
+    for _ in range(4):
+        penalty.consolidate(ONE)
+        penalty.release("bias")
+    penalty.load_state_dict(penalty.state_dict())
+    model.weight.data[0] = 3.0
+    assert value(penalty) == pytest.approx(4 * 0.25 * 3.0**2)  # a fair coin's Fisher is 1/4

@@ -88,7 +88,7 @@ class Hold:
             {moves.get(name, name): parameter for name, parameter in self.parameters.items()},
         )
 
-    def without(self, names: list[str]) -> "Hold":
+    def without(self, names: list[str], *, anchors: str, merged: bool) -> "Hold":
         """Not matched yet, for other parameters may be missing too."""
         hold = self.renumbered()
         known = [*hold.memory.shapes, *(hold.selection or ())]
@@ -102,7 +102,7 @@ class Hold:
         gone |= released.intersection(hold._displaced(hold._moves()))
         return replace(
             hold,
-            memory=hold.memory.without(released),
+            memory=hold.memory.without(released, anchors=anchors, merged=merged),
             selection=hold.selection and [name for name in hold.selection if name not in gone],
             parameters={n: p for n, p in hold.parameters.items() if n not in released},
             _seen=None,

@@ -1,5 +1,6 @@
 """Measuring a model in evaluation mode, and leaving everything as it was."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -31,6 +32,9 @@ def isolated(model: nn.Module, parameters: Iterable[Tensor]) -> Iterator[None]:
         for parameter in parameters:
             stack.callback(parameter.requires_grad_, parameter.requires_grad)
             parameter.requires_grad_()
+            if hooks := parameter._backward_hooks:  # they clip or mask what training applies
+                stack.callback(hooks.update, hooks.copy())
+                hooks.clear()
 
         if any(isinstance(module, nn.RNNBase) for module in model.modules()):
             # The fused kernels hide their steps, and cuDNN's has no backward in evaluation mode.
@@ -50,9 +54,17 @@ def _enter_evaluation_mode(stack: ExitStack, model: nn.Module) -> None:
     for module in model.modules():
         stack.callback(setattr, module, "training", module.training)
     for module in training:
-        if type(module).train is not nn.Module.train:
-            stack.callback(module.train)  # it may have caches of evaluation mode to clear
+        if type(module).train is not nn.Module.train and _takes_mode(module.train):
+            stack.callback(module.train, True)  # it may have caches of evaluation mode to clear
         module.training = False
+
+
+def _takes_mode(train: Callable[..., Any]) -> bool:
+    """Some models use the name `train` for their training loop."""
+    return any(
+        first.name == "mode" or first.default is True or first.kind is first.VAR_POSITIONAL
+        for first in list(inspect.signature(train).parameters.values())[:1]
+    )
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from limpet.data.predictions import Forward
 from limpet.description import describe
 from limpet.estimators.base import Estimator, require_estimator
 from limpet.estimators.diagonal_fisher import DiagonalFisher
+from limpet.estimators.hessian_free import HessianFree
 from limpet.hold import Hold
 from limpet.likelihoods import Likelihood
 from limpet.measuring import measure
@@ -96,6 +97,12 @@ class Penalty:
             raise TypeError(
                 "`adapters` must be a function of the model, since adapters come and go, but got "
                 f"a {type(adapters).__name__}. Pass `adapters=lora_adapters`, without calling it."
+            )
+        reads_momentum = isinstance(estimator, HessianFree) and estimator.direction == "momentum"
+        if adapters is not None and reads_momentum:
+            raise ValueError(
+                "With `adapters=`, the base weights are measured, and no optimizer has momentum "
+                'for those. Use HessianFree("eigenvector"), or a Fisher.'
             )
         self._model = model
         self._adapters = adapters
@@ -263,7 +270,9 @@ class Penalty:
 
     def release(self, names: Iterable[str]) -> None:
         """Forget what is held for these parameters. A later task may hold them anew."""
-        self._hold = self._hold.without([names] if isinstance(names, str) else list(names))
+        listed = [names] if isinstance(names, str) else list(names)
+        with torch.inference_mode(False):
+            self._hold = self._hold.without(listed, anchors=self._anchors, merged=self._merged)
 
     def describe(self) -> str:
         """The estimator and its settings, the tasks, how each parameter is treated, bytes held."""

@@ -203,3 +203,14 @@ def test_pretrained_models(kind, name):
     assert "general path" not in penalty.describe()
     expected = unpadded_fisher(model, batch, batch["labels"], "empirical", causal)
     assert_same(penalty.importance(), expected, 1e-4)
+
+
+def test_shift_labels_win_over_labels():
+    model, ids = gpt2(), torch.randint(5, (3, 4))
+    shifted = ids.roll(-1, dims=1)
+    shifted[:, [0, -1]] = -100
+    batch = {"input_ids": ids, "labels": ids, "shift_labels": shifted}
+    expected = reference.fisher(
+        model, ids, ids[:, 2:], "empirical", call=lambda m, x: m(input_ids=x).logits[:, 1:-1]
+    )
+    assert_same(limpet.importance(model, [batch], DiagonalFisher("empirical")), expected)

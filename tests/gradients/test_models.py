@@ -91,11 +91,10 @@ def test_a_layer_that_the_first_batch_never_reaches_is_checked_later():
     assert_same(limpet.importance(model, x.split(4)), reference.fisher(model, x, None))
 
 
-def test_a_hook_on_a_parameter_is_noticed():
+def test_a_gradient_hook_does_not_change_the_fisher():
     model, x, y = build("in-place")
     expected = reference.fisher(model, x, y)
     model.head.weight.register_hook(lambda gradient: 3 * gradient)
-    expected["head.weight"] *= 9
     assert_same(limpet.importance(model, [(x, y)]), expected)
 
 

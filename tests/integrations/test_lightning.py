@@ -176,3 +176,24 @@ def test_two_processes(tmp_path):
     for trained, importance in in_two_processes(train_and_consolidate, tmp_path):
         torch.testing.assert_close(trained, weights(net))
         assert_same(importance, penalty.importance(), 1e-4)
+
+
+def test_before_the_trainer_has_run_it_warns_that_hooks_are_skipped():
+    class Scaling(Module):
+        def on_after_batch_transfer(self, batch, index):
+            return batch[0] / 9, batch[1]
+
+        def validation_step(self, batch, index):
+            pass
+
+    module, x, y = Scaling(mlp(dtype=torch.float32)), torch.randn(6, 4), torch.randint(3, (6,))
+    early, late = (
+        PenaltyCallback(limpet.Penalty(module.net, limpet.DiagonalFisher(), strength=1.0))
+        for _ in range(2)
+    )
+    trainer = trainer_with()
+    with pytest.warns(UserWarning, match="has not run yet"):
+        early.consolidate(trainer, loader(x, y))
+    trainer.validate(module, loader(x, y), verbose=False)
+    late.consolidate(trainer, loader(x, y))
+    assert_same(late.penalty.importance(), reference.fisher(module.net, x / 9, y), 1e-4)

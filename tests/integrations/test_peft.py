@@ -201,3 +201,8 @@ def test_adapters_of_ones_own_are_checked():
     penalty = limpet.Penalty(mlp(), limpet.Identity(), strength=1.0, adapters=lambda _: foreign)
     with pytest.raises(ValueError, match="not this model's"):
         penalty.consolidate([])
+
+
+def test_frozen_base_weights_have_no_momentum():
+    with pytest.raises(ValueError, match="no optimizer has momentum"):
+        limpet.Penalty(mlp(), limpet.HessianFree(), strength=1.0, adapters=lora_adapters)

@@ -202,3 +202,13 @@ def test_two_processes(tmp_path):
     for trained, importance in in_two_processes(train_and_consolidate, tmp_path):
         torch.testing.assert_close(trained, weights(model))
         assert_same(importance, penalty.importance(), 1e-4)
+
+
+def test_a_collator_that_packs_does_not_merge_examples(tmp_path):
+    model, batch = gpt2(), padded([4, 4, 4])
+    ids = batch["input_ids"]
+    penalty = limpet.Penalty(model, limpet.DiagonalFisher("empirical"), strength=1.0)
+    packing = transformers.DataCollatorWithFlattening()
+    trainer = PenaltyTrainer(model, arguments(tmp_path), data_collator=packing, penalty=penalty)
+    trainer.consolidate([{"input_ids": row} for row in ids.tolist()])
+    assert_same(penalty.importance(), unpadded_fisher(model, batch, ids, "empirical", causal=True))

@@ -162,3 +162,16 @@ def test_bad_targets(targets, likelihood, cause):
 def test_missing_labels():
     with pytest.raises(ValueError, match="needs the true labels"):
         limpet.importance(mlp(), [data()[0]], DiagonalFisher("empirical"))
+
+
+def test_a_mask_that_broadcasts_keeps_its_axes_on_square_outputs():
+    model, x = nn.Conv2d(1, 3, 1).double(), torch.randn(6, 1, 4, 4).double()
+    columns = torch.tensor([True, True, False, False])
+
+    def fisher(forward, likelihood):
+        return limpet.importance(model, [x], forward=forward, likelihood=likelihood)
+
+    masked = fisher(lambda m, b: (m(b), None, columns.expand(len(b), 1, 1, 4)), Categorical(dim=1))
+    assert_same(masked, fisher(lambda m, b: (m(b)[..., :2], None), Categorical(dim=1)))
+    with pytest.raises(ValueError, match="does not fit"):
+        fisher(lambda m, b: (m(b).mT.movedim(1, 3), None, columns.expand(len(b), 1, 4)), Gaussian())

@@ -48,7 +48,7 @@ def model_inputs(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:
     """The batch without its labels, unless the decoder's input is made from them."""
     if _is_encoder_decoder(model) and "decoder_input_ids" not in batch:
         return dict(batch)
-    return {key: value for key, value in batch.items() if key not in _LABEL_KEYS}
+    return {key: batch[key] for key in batch if key not in (*_LABEL_KEYS, "shift_labels")}
 
 
 def targets_and_mask(
@@ -67,6 +67,8 @@ def targets_and_mask(
             f"{tuple(logits.shape)}, so it does not say which outputs are padding. Pass "
             "`forward=` and return (outputs, targets, mask)."
         )
+    if batch.get("shift_labels") is not None:  # which a causal model's loss prefers to `labels`
+        return batch["shift_labels"], present
     if not _predicts_next_token(model, logits, labels is not None):
         return labels, present
 

@@ -1,5 +1,6 @@
 """A `Penalty` in Lightning's `Trainer`."""
 
+import warnings
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -58,6 +59,13 @@ class PenaltyCallback(Callback):
         }
         if trainer.lightning_module is not None:
             batches = _Transferred(trainer, batches)
+        else:
+            warnings.warn(
+                "This trainer has not run yet, so the batches skip hooks such as "
+                "`on_after_batch_transfer`. If your module has any, call `trainer.validate` first; "
+                "if not, `penalty.consolidate` does the same without this warning.",
+                stacklevel=2,
+            )
         try:
             model.to(trainer.strategy.root_device)
             self.penalty.consolidate(batches, **defaults | options)

@@ -1,8 +1,9 @@
 """A `Penalty` in Hugging Face's `Trainer`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -121,13 +122,27 @@ class PenaltyTrainer(Trainer):
         stream = isinstance(dataset, IterableDataset)
         if stream and rank > 0:
             return []
-        return DataLoader(
+        return _Flattened(
             dataset,
             self.args.per_device_train_batch_size,
             sampler=None if stream else range(rank, len(dataset), processes),
-            collate_fn=collator,
+            collate_fn=partial(_a_row_each, collator),
             num_workers=self.args.dataloader_num_workers,
         )
+
+
+def _a_row_each(collator: Callable[[list[Any]], Any], examples: list[Any]) -> list[Any]:
+    """A row counts as one example, so those that the collator would pack go one at a time."""
+    batch = collator(examples)
+    tokens = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    if tokens is not None and len(tokens) < len(examples):
+        return [collator([example]) for example in examples]
+    return [batch]
+
+
+class _Flattened(DataLoader[Any]):
+    def __iter__(self) -> Any:
+        return chain.from_iterable(super().__iter__())
 
 
 def _is_table(dataset: Any) -> bool:

@@ -93,8 +93,7 @@ def read_mask(prediction: Prediction, positions: Sequence[int]) -> Tensor:
         same_axes = mask.ndim == len(shape) and all(
             size in (1, wanted) for size, wanted in zip(mask.shape, shape, strict=True)
         )
-        leading = squeezed(mask.shape[1:])
-        if not same_axes and leading != squeezed(positions)[: len(leading)]:
+        if not same_axes and not _covers_leading_axes(mask.shape[1:], positions):
             raise ValueError(
                 f"A mask of shape {tuple(mask.shape)} does not fit outputs of shape "
                 f"{tuple(outputs.shape)}. Give one value for each example or each prediction."
@@ -109,6 +108,15 @@ def read_mask(prediction: Prediction, positions: Sequence[int]) -> Tensor:
             )
         counted = counted & mask
     return counted.reshape(len(outputs), -1)
+
+
+def _covers_leading_axes(shape: Sequence[int], positions: Sequence[int]) -> bool:
+    """A (1, 4) mask on (4, 4, 4) positions does not: its 4 is meant for a later axis."""
+    sizes = squeezed(shape)
+    if sizes == squeezed(positions):
+        return True
+    last = max((axis + 1 for axis, size in enumerate(shape) if size != 1), default=0)
+    return tuple(shape[:last]) == tuple(positions[:last])
 
 
 def require_finite(values: Tensor, counted: Tensor, role: str) -> None:

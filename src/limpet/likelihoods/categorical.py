@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -104,7 +104,10 @@ class _Softmax(Distribution):
         self._axis = axis
         self._classes_last = prediction.outputs.movedim(axis, -1).shape
         self._classes = self._classes_last[-1]
-        self.counted = read_mask(prediction, self._classes_last[1:-1])
+        mask = prediction.mask
+        if mask is not None and mask.ndim == prediction.outputs.ndim:  # made to broadcast
+            mask = mask.squeeze(axis)
+        self.counted = read_mask(replace(prediction, mask=mask), self._classes_last[1:-1])
         self._targets = self._read_targets(ignore_index)
         self._logits = self._arrange(self.outputs.detach())
         require_finite(self._logits.amax(-1), self.counted, "outputs")

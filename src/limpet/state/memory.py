@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 import torch
 from torch import Tensor
 
-from limpet.curvature import Curvature
+from limpet.curvature import Block, Curvature
 from limpet.precision import wide_dtype
 from limpet.state.diagonal import HeldDiagonal
 from limpet.state.kronecker import HeldLayer
@@ -86,12 +86,17 @@ class Memory:
                 total[name] += values
         return total
 
-    def without(self, names: Collection[str]) -> "Memory":
+    def without(self, names: Collection[str], *, anchors: str, merged: bool) -> "Memory":
+        layers: dict[tuple[tuple[Block, ...], int], HeldLayer] = {}
+        for left in filter(None, (layer.without(names) for layer in self.layers)):
+            # Without its bias, a layer may equal one that other tasks held by its weight alone.
+            key = (left.blocks, left.groups)
+            layers[key] = layers[key].plus(left, anchors, merged) if key in layers else left
         return Memory(
             {name: shape for name, shape in self.shapes.items() if name not in names},
             {name: words for name, words in self.treatments.items() if name not in names},
             {name: held for name, held in self.diagonals.items() if name not in names},
-            tuple(left for layer in self.layers if (left := layer.without(names)) is not None),
+            tuple(layers.values()),
             self.history,
         )
 
