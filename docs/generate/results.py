@@ -18,6 +18,7 @@ DOCS = Path(__file__).parents[1]
 PICTURED = {
     "No penalty (1 epoch a task)": ("permuted-online", "none"),
     "EWC": ("permuted-mnist", "ewc-exact"),
+    "Online EWC (1 epoch a task)": ("permuted-online", "ewc-exact"),
     "Hessian-free": ("permuted-mnist", "hf-momentum"),
     "Merged Kronecker, tuned": ("permuted-kronecker", "kronecker-tuned"),
 }
