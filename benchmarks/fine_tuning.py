@@ -1,11 +1,9 @@
 """What a diagonal penalty adds to a step of fine-tuning distilgpt2, and to its peak memory."""
 
-import multiprocessing
-import resource
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import torch
+from memory import fresh_processes, peak_bytes
 from peft import LoraConfig, get_peft_model
 from timing import parse, ratios
 from transformers import AutoModelForCausalLM
@@ -41,26 +39,23 @@ class FineTuning:
         self.optimizer.zero_grad()
 
 
-def peak_bytes(case: str, penalised: bool, device: torch.device) -> int:
+def peak_of_a_run(case: str, penalised: bool, device: torch.device) -> int:
     """Of a fresh process, or of its GPU, over consolidating and three steps."""
     run = FineTuning(case, device)
     if penalised:
         run.consolidate()
     for _ in range(3):
         run.step(penalised)
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return peak_bytes(device)
 
 
 if __name__ == "__main__":
     arguments = parse(__doc__, ["full", "lora"])
-    fresh = {"mp_context": multiprocessing.get_context("spawn"), "max_tasks_per_child": 1}
     # Before this process grows, since a child's peak starts from its parent's.
-    with ProcessPoolExecutor(1, **fresh) as pool:
+    with fresh_processes() as pool:
         for case in arguments.only:
             plain, held = (
-                pool.submit(peak_bytes, case, penalised, arguments.device).result() / 2**20
+                pool.submit(peak_of_a_run, case, penalised, arguments.device).result() / 2**20
                 for penalised in (False, True)
             )
             print(f"{case}: a peak of {held:,.0f} MiB, against {plain:,.0f} without the penalty")

@@ -1,10 +1,7 @@
 """Peak memory and time of the exact Fisher at ten times the examples, and the classes."""
 
-import multiprocessing
-import resource
-from concurrent.futures import ProcessPoolExecutor
-
 import torch
+from memory import fresh_processes, peak_bytes
 from timing import dense_workload, parse, resnet_workload, seconds
 
 import limpet
@@ -20,15 +17,12 @@ def measure(case: str, classes: int, repeats: int, device: torch.device) -> tupl
     model, batch = workload(classes, size, device)
     limpet.importance(model, [batch[0][:4]])
     time = seconds(lambda: limpet.importance(model, [batch] * (batches * repeats)))
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device), time
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, time
+    return peak_bytes(device), time
 
 
 if __name__ == "__main__":
     arguments = parse(__doc__, CASES)
-    fresh = {"mp_context": multiprocessing.get_context("spawn"), "max_tasks_per_child": 1}
-    with ProcessPoolExecutor(1, **fresh) as pool:
+    with fresh_processes() as pool:
         for case in arguments.only:
             base, examples, classes = (
                 pool.submit(measure, case, *sizes, arguments.device).result()

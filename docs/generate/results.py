@@ -1,7 +1,5 @@
 """Write docs/results.md and its picture from the records in results/."""
 
-import tomllib
-from importlib.resources import files
 from pathlib import Path
 from statistics import fmean
 
@@ -13,6 +11,7 @@ from limpet.lab import figures, read_results
 from limpet.lab.reports.departures import published_accuracy
 from limpet.lab.reports.wording import caveats
 from limpet.lab.sweeps.results import Results
+from limpet.lab.tuning import shipped_entries
 
 DOCS = Path(__file__).parents[1]
 PICTURED = {
@@ -52,7 +51,7 @@ def page() -> str:
         sweeps=sweeps,
         findings=list(claims.findings(sweeps)),
         near=claims.NEAR,
-        tuned=tomllib.loads(files("limpet.lab").joinpath("tuned.toml").read_text("utf-8")),
+        tuned=shipped_entries(),
         published=published_accuracy,
         caveats=caveats,
         shared_strength=shared_strength,

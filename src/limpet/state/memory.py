@@ -1,7 +1,8 @@
 """Everything that a penalty holds, and how a task is added to it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -15,6 +16,15 @@ from limpet.state.kronecker import HeldLayer
 def tensors_of(held: HeldDiagonal | HeldLayer) -> dict[str, Tensor]:
     values = {part.name: getattr(held, part.name) for part in fields(held)}
     return {name: value for name, value in values.items() if isinstance(value, Tensor)}
+
+
+def _summed(layers: Iterable[HeldLayer], anchors: str, merged: bool) -> tuple[HeldLayer, ...]:
+    """With those that hold the same parameters added up."""
+    sums: dict[tuple[tuple[Block, ...], int], HeldLayer] = {}
+    for layer in layers:
+        key = (layer.blocks, layer.groups)
+        sums[key] = sums[key].plus(layer, anchors, merged) if key in sums else layer
+    return tuple(sums.values())
 
 
 @dataclass(frozen=True)
@@ -49,19 +59,17 @@ class Memory:
     ) -> "Memory":
         """With one more task, which ended at the parameters' present values."""
         diagonals = {name: held.decayed(decay) for name, held in self.diagonals.items()}
-        layers = {(held.blocks, held.groups): held.decayed(decay) for held in self.layers}
+        layers = [held.decayed(decay) for held in self.layers]
         if anchors == "latest":
             for name in diagonals.keys() - curvature.diagonals.keys():
                 diagonals[name] = HeldDiagonal.at(parameters[name], diagonals[name].curvature)
-            layers = {key: held.reanchored(parameters) for key, held in layers.items()}
+            layers = [held.reanchored(parameters) for held in layers]
 
         for name, values in curvature.diagonals.items():
             new = HeldDiagonal.at(parameters[name], values)
             diagonals[name] = diagonals[name].plus(new, anchors) if name in diagonals else new
-        for factors in curvature.layers:
-            layer = HeldLayer.at(parameters, factors)
-            key = (layer.blocks, layer.groups)
-            layers[key] = layers[key].plus(layer, anchors, merged) if key in layers else layer
+        new_layers = (HeldLayer.at(parameters, factors) for factors in curvature.layers)
+        summed = _summed(chain(layers, new_layers), anchors, merged)
 
         measured = curvature.diagonal().keys()
         treatments = curvature.treatments | self.treatments
@@ -70,7 +78,7 @@ class Memory:
         if self.history and self.history[-1][0] == curvature.summary:
             history = (*self.history[:-1], (curvature.summary, self.history[-1][1] + 1))
         shapes = {name: tuple(parameters[name].shape) for name in treatments}
-        return Memory(shapes, treatments, diagonals, tuple(layers.values()), history)
+        return Memory(shapes, treatments, diagonals, summed, history)
 
     def importance(self, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
         total = {
@@ -87,16 +95,13 @@ class Memory:
         return total
 
     def without(self, names: Collection[str], *, anchors: str, merged: bool) -> "Memory":
-        layers: dict[tuple[tuple[Block, ...], int], HeldLayer] = {}
-        for left in filter(None, (layer.without(names) for layer in self.layers)):
-            # Without its bias, a layer may equal one that other tasks held by its weight alone.
-            key = (left.blocks, left.groups)
-            layers[key] = layers[key].plus(left, anchors, merged) if key in layers else left
+        # Without its bias, a layer may equal one that other tasks held by its weight alone.
+        left = filter(None, (layer.without(names) for layer in self.layers))
         return Memory(
             {name: shape for name, shape in self.shapes.items() if name not in names},
             {name: words for name, words in self.treatments.items() if name not in names},
             {name: held for name, held in self.diagonals.items() if name not in names},
-            tuple(layers.values()),
+            _summed(left, anchors, merged),
             self.history,
         )
 
