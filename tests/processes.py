@@ -16,6 +16,7 @@ def _serve(rank, port, function, folder):
     os.environ |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(PROCESSES))
     os.chdir(folder)
     torch.set_num_threads(1)
+    torch.manual_seed(rank)
     store = distributed.TCPStore("127.0.0.1", port)
     distributed.init_process_group(
         "gloo", store=store, rank=rank, world_size=PROCESSES, timeout=timedelta(seconds=120)

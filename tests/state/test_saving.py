@@ -96,9 +96,12 @@ def test_the_size_of_a_subset_may_differ(path):
     assert value(loaded) == value(saved)
 
 
-@pytest.mark.parametrize("model", [nn.ModuleDict({"body": nn.Linear(4, 5)}), mlp(4, 2, 3)])
-def test_a_renamed_or_shrunken_layer_is_named(model, path):
+@pytest.mark.parametrize(
+    "build", [lambda: nn.ModuleDict({"body": nn.Linear(4, 5)}), lambda: mlp(4, 2, 3)]
+)
+def test_a_renamed_or_shrunken_layer_is_named(build, path):
     two_tasks()[1].save(path)
+    model = build()
     with pytest.raises(ValueError, match=r"'0\.weight'"):
         Penalty(model, KroneckerFisher(), strength=1.0).load(path)
 
