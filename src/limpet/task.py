@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from limpet.data.batches import Batch, count_examples, take, tensors, to_device
+from limpet.data.batches import Batch, count_examples, tensors, to_device
 from limpet.data.predictions import Forward, Prediction, predict
 from limpet.data.subsets import Reservoir
+from limpet.independence import check_independence
 from limpet.isolation import isolated
 from limpet.likelihoods import Categorical, Distribution, Likelihood
 from limpet.parameters import unwrap
@@ -104,25 +105,11 @@ class Task:
         return prediction
 
     def _check_independence(self, batch: Batch, together: Distribution) -> None:
-        """An example must give the same outputs alone as it did in its batch."""
-        example = int(together.counted.any(1).nonzero()[-1])
-        expected = together.counted_outputs()[example].nan_to_num(0, 0, 0)
         dtypes = {together.outputs.dtype} | {value.dtype for value in self.parameters.values()}
-        tolerance = max(map(agreement_tolerance, dtypes)) * (1 + expected.abs().max())
-
-        def differs(part: Batch, place: int) -> bool:
-            outputs = self.likelihood.bind(self._predict(part)).counted_outputs()[place]
-            if outputs.shape != expected.shape:  # the model trims each batch's padding
-                return False
-            return bool((outputs.nan_to_num(0, 0, 0) - expected).abs().max() > tolerance)
-
-        # A model that draws noise differs from itself, which says nothing of coupling.
-        if differs(take(batch, slice(example, example + 1)), 0) and not differs(batch, example):
-            raise ValueError(
-                "The model couples the examples of a batch: an example's outputs change when it "
-                "is run alone, so it has no gradient of its own. Look for batch statistics, or "
-                "for a sequence layer that reads the first axis as time (batch_first=False)."
-            )
+        tolerance = max(map(agreement_tolerance, dtypes))
+        check_independence(
+            lambda part: self.likelihood.bind(self._predict(part)), batch, together, tolerance
+        )
 
 
 def cut_off_error() -> ValueError:

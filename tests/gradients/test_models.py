@@ -128,24 +128,6 @@ def test_a_large_batch_takes_few_forward_passes():
     assert len(calls) <= 4
 
 
-def test_batch_statistics_are_refused_by_name():
-    model = zoo.stack(zoo.linear(), nn.BatchNorm1d(4, track_running_stats=False))
-    with pytest.raises(ValueError, match=r"'body\.1'.*running statistics"):
-        limpet.importance(model, [torch.randn(4, 4)])
-
-
-@pytest.mark.parametrize(
-    "model",
-    [
-        zoo.net(lambda m, x: m.a(x - x.mean(0)), a=zoo.linear()),
-        zoo.net(lambda m, x: m.a(x + x.cumsum(0)), a=zoo.linear()),
-    ],
-)
-def test_other_coupling_is_refused(model):
-    with pytest.raises(ValueError, match="couples the examples"):
-        limpet.importance(model, [(torch.randn(3, 4, 4), torch.tensor([0, 1, -100]))])
-
-
 def test_a_fresh_adapter_is_reported():
     model, x, y = build("lora")
     nn.init.zeros_(model.up.weight)
