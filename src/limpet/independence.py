@@ -25,16 +25,16 @@ def check_independence(
     A relative gap above `tolerance` is an error. A smaller one is a warning if other neighbours
     cause it too, in a batch of the same size, where rounding stays as it was.
     """
-    outputs = together.counted_outputs().detach().nan_to_num(0, 0, 0)
+    outputs = together.counted_outputs()
 
     def gap(part: Batch, place: int, expected: Tensor) -> float:
-        actual = run(part).counted_outputs()[place].detach().nan_to_num(0, 0, 0)
+        actual = run(part).counted_outputs()[place].nan_to_num(0, 0, 0)
         if actual.shape != expected.shape:  # the model trims each batch's padding
             return 0.0
         return float((actual - expected).abs().max() / (1 + expected.abs().max()))
 
     for example in _telling_examples(together):
-        expected = outputs[example]
+        expected = outputs[example].nan_to_num(0, 0, 0)
         alone = gap(take(batch, slice(example, example + 1)), 0, expected)
         if alone <= min(tolerance, _SUSPECT_GAP):
             continue
@@ -45,8 +45,10 @@ def check_independence(
                 "The model couples the examples of a batch: an example's outputs change when it "
                 f"is run alone, so it has no gradient of its own. {_ADVICE}"
             )
+        if noise > _SUSPECT_GAP / 100:
+            continue
         copies = take(batch, torch.full((len(outputs),), example, device="cpu"))
-        if noise <= _SUSPECT_GAP / 100 and gap(copies, example, expected) > _SUSPECT_GAP:
+        if gap(copies, example, expected) > _SUSPECT_GAP:
             warnings.warn(
                 "The model probably couples the examples of a batch, and then its curvature is "
                 f"wrong: an example's outputs change by {alone:.1e} of their size when it is run "
