@@ -53,7 +53,7 @@ def read_experiment(source: str | Path | Table, /, **overrides: Any) -> Experime
 
 def _experiment(written: Table, overrides: Table, folder: Path) -> Experiment:
     # Before the other keys, which a newer format may have added to.
-    stated = {key.strip().lower(): value for key, value in written.items()}.get("format", FORMAT)
+    stated = {_canonical(key): value for key, value in written.items()}.get("format", FORMAT)
     if (version := checked("format", whole(), stated)) > FORMAT:
         raise ValueError(
             f"It has format {version}, and this limpet reads {FORMAT}. Upgrade limpet."
@@ -137,14 +137,18 @@ def _entry(name: str, benchmark: str | OwnData, choices: dict[str, Any]) -> Entr
     )
 
 
+def _canonical(spelling: str) -> str:
+    key = spelling.strip().lower().replace("-", "_").replace(" ", "_")
+    return _PLURALS.get(key, key)
+
+
 def _keyed(table: Any, known: Collection[str], place: str) -> dict[str, Any]:
     """The table under its keys' canonical spellings."""
     if not isinstance(table, Mapping):
         raise ValueError(f"{place} must be a table of keys and values; found {table!r:.200}.")
     keyed = {}
     for spelling, value in table.items():
-        key = spelling.strip().lower().replace("-", "_").replace(" ", "_")
-        key = _PLURALS.get(key, key)
+        key = _canonical(spelling)
         if key not in known and key in _TOP_KEYS:
             raise ValueError(
                 f"{spelling} does not belong in {place}. Move it above all the tables."
