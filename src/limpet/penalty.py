@@ -19,7 +19,6 @@ from limpet.data.predictions import Forward
 from limpet.description import describe
 from limpet.estimators.base import Estimator, require_estimator
 from limpet.estimators.diagonal_fisher import DiagonalFisher
-from limpet.estimators.hessian_free import HessianFree
 from limpet.hold import Hold
 from limpet.likelihoods import Likelihood
 from limpet.measuring import measure
@@ -98,8 +97,7 @@ class Penalty:
                 "`adapters` must be a function of the model, since adapters come and go, but got "
                 f"a {type(adapters).__name__}. Pass `adapters=lora_adapters`, without calling it."
             )
-        reads_momentum = isinstance(estimator, HessianFree) and estimator.direction == "momentum"
-        if adapters is not None and reads_momentum:
+        if adapters is not None and estimator.reads_momentum:
             raise ValueError(
                 "With `adapters=`, the base weights are measured, and no optimizer has momentum "
                 'for those. Use HessianFree("eigenvector"), or a Fisher.'

@@ -19,6 +19,11 @@ class Estimator(ABC):
     def describe(self) -> str:
         """How the curvature is computed, in words that can go into a paper."""
 
+    @property
+    def reads_momentum(self) -> bool:
+        """Whether it needs the optimizer's momentum, which frozen weights do not have."""
+        return False
+
     def meaning(self) -> dict[str, Any]:
         """The settings that a saved penalty must share with the one that loads it."""
         return {}

@@ -52,8 +52,12 @@ class HessianFree(Estimator):
         object.__setattr__(self, "tolerance", check_number("tolerance", self.tolerance, zero=False))
         self._check_counts("max_examples", "max_iterations")
 
+    @property
+    def reads_momentum(self) -> bool:
+        return self.direction == "momentum"
+
     def estimate(self, task: Task) -> Curvature:
-        if self.direction == "momentum":
+        if self.reads_momentum:
             momentum = read_momentum(task.optimizer, task.parameters)
             task.processes.require_same(
                 {f"the momentum of {name!r}": values for name, values in momentum.items()},
