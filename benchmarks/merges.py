@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import limpet
-from limpet.lab.models import mlp
+from limpet.lab.networks.built_in import mlp
 from limpet.state.merging import merge
 
 TASKS = 50

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 import limpet
 from limpet.lab import resolve, run
-from limpet.lab.models import mlp
+from limpet.lab.networks.built_in import mlp
 
 STEPS = 20
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from limpet.lab.models import mlp, reduced_resnet18
+from limpet.lab.networks.built_in import mlp, reduced_resnet18
 
 Work = Callable[[], object]
 Batch = tuple[torch.Tensor, torch.Tensor]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from scipy.stats import t as student
 
-from limpet.lab.estimates import estimate
+from limpet.lab.sweeps.estimates import estimate
 from limpet.lab.sweeps.results import MethodResult, Results
 
 SUPPORTS, CONTRADICTS, UNDECIDED = "supports", "contradicts", "too little to tell"

@@ -7,11 +7,12 @@ import claims
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from matplotlib import rc_context
 
-from limpet.lab import figures, read_results
+from limpet.lab import read_results
+from limpet.lab.reports import drawing
 from limpet.lab.reports.departures import published_accuracy
 from limpet.lab.reports.wording import caveats
+from limpet.lab.runs.tuning import shipped_entries
 from limpet.lab.sweeps.results import Results
-from limpet.lab.tuning import shipped_entries
 
 DOCS = Path(__file__).parents[1]
 PICTURED = {
@@ -66,7 +67,7 @@ def draw(path: Path) -> None:
         if name in sweeps
     }
     with rc_context({"svg.hashsalt": "limpet"}):
-        figures.accuracy_over_tasks(runs).savefig(path, metadata={"Date": None, "Creator": None})
+        drawing.accuracy_over_tasks(runs).savefig(path, metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":

@@ -12,9 +12,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from limpet.lab import cli, tuning
+from limpet.lab import cli
 from limpet.lab.data import cifar, mnist
 from limpet.lab.records import Outcome, make_record
+from limpet.lab.runs import tuning
 from limpet.lab.sweeps import jobs
 
 REAL_DATA = os.environ.get("LIMPET_DATA_DIR")

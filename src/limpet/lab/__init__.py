@@ -1,9 +1,9 @@
 """Benchmarks for continual learning: `run(resolve("split-mnist", "ewc-exact"))`."""
 
-from limpet.lab.own_data import OwnData
+from limpet.lab.benchmarks.own_data import OwnData
 from limpet.lab.reports.reporting import report
-from limpet.lab.resolving import resolve
-from limpet.lab.running import run
+from limpet.lab.runs.resolving import resolve
+from limpet.lab.runs.running import run
 from limpet.lab.settings import Settings
 from limpet.lab.sweeps.reading import read_experiment
 from limpet.lab.sweeps.results import read_results

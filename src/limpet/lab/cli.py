@@ -12,14 +12,15 @@ import typer
 from typer import Argument, Option
 
 from limpet.lab import terminal
-from limpet.lab.factories import importing_from
+from limpet.lab.catalogue import show_catalogue
 from limpet.lab.reports.reporting import write_report
-from limpet.lab.resolving import resolve
-from limpet.lab.running import run
+from limpet.lab.runs.resolving import resolve
+from limpet.lab.runs.running import run
 from limpet.lab.sweeps.display import show_plan, show_results
 from limpet.lab.sweeps.reading import read_experiment
 from limpet.lab.sweeps.results import read_results
 from limpet.lab.sweeps.sweeping import sweep
+from limpet.lab.user_code.importing import importing_from
 
 app = typer.Typer(
     help="Compare ways of learning new tasks without forgetting the old ones.",
@@ -143,7 +144,7 @@ def report(
 @app.command("list")
 def list_choices() -> None:
     """List the benchmarks, methods, settings and experiments."""
-    terminal.show_catalogue()
+    show_catalogue()
 
 
 def _choices(options: dict[str, Any], assignments: list[str]) -> dict[str, Any]:

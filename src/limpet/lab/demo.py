@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from limpet.lab import terminal
-from limpet.lab.figures import accuracy_matrices, accuracy_over_tasks, data_url
-from limpet.lab.pages import render
 from limpet.lab.records import Record
-from limpet.lab.resolving import resolve
-from limpet.lab.running import run
+from limpet.lab.reports.drawing import accuracy_matrices, accuracy_over_tasks, data_url
+from limpet.lab.reports.templating import render
+from limpet.lab.runs.resolving import resolve
+from limpet.lab.runs.running import run
 from limpet.lab.writing import write_whole
 
 BENCHMARK = "permuted-digits"

@@ -10,10 +10,8 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Table
 
 from limpet.lab.benchmarks import BENCHMARKS
-from limpet.lab.methods import METHODS
 from limpet.lab.records import Record
-from limpet.lab.settings import MEANINGS, SETTABLE_KEYS, Settings
-from limpet.lab.sweeps.experiment_file import SHIPPED
+from limpet.lab.settings import Settings
 
 _LARGEST_MATRIX = 10
 _SOURCES = {
@@ -65,20 +63,6 @@ def announcement(settings: Settings) -> str:
     if settings.strength_source is not None:
         lines.append(f"Strength: {settings.strength:g} ({_SOURCES[settings.strength_source]})")
     return "\n".join(lines)
-
-
-def show_catalogue() -> None:
-    benchmarks = table("Benchmark", "Scenario", "Tasks")
-    for name, benchmark in BENCHMARKS.items():
-        benchmarks.add_row(name, benchmark.scenario, benchmark.summary)
-    methods = table("Method", "What it does")
-    for name, method in METHODS.items():
-        methods.add_row(name, method.summary)
-    settings = table("Setting (--set KEY=VALUE)", "Meaning")
-    for key in SETTABLE_KEYS:
-        settings.add_row(key, MEANINGS[key])
-    console().print(benchmarks, methods, settings)
-    console().print(f"Experiments for `limpet sweep`: {', '.join(SHIPPED)}")
 
 
 def show_record(record: Record) -> None:

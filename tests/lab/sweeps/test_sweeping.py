@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from limpet.lab import read_experiment, read_results, sweep
-from limpet.lab.devices import device_of_worker
+from limpet.lab.runs.devices import device_of_worker
 from limpet.lab.sweeps.folder import SweepFolder
 from limpet.lab.sweeps.forecast import Forecast, time_left
 from limpet.lab.sweeps.schedule import Schedule

@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from limpet.lab.benchmarks import BENCHMARKS
-from limpet.lab.estimates import Estimate
 from limpet.lab.methods import METHODS
 from limpet.lab.reports.published import PUBLISHED, PublishedTable
 from limpet.lab.settings import SETTABLE_KEYS, Settings
+from limpet.lab.sweeps.estimates import Estimate
 from limpet.lab.sweeps.results import MethodResult
 
 # Not a method's own settings in `METHODS`: some of those are our shortcuts.

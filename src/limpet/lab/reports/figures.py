@@ -7,9 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullFormatter
 
-from limpet.lab import figures
-from limpet.lab.figures import add_legend, draw_band, line_style, new_figure, tidy
 from limpet.lab.records import Record
+from limpet.lab.reports import drawing
+from limpet.lab.reports.drawing import add_legend, draw_band, line_style, new_figure, tidy
 from limpet.lab.sweeps.results import MethodResult
 
 Methods = Sequence[MethodResult]
@@ -69,12 +69,12 @@ def _draw_strengths(
 
 def accuracy_over_tasks(methods: Methods) -> Figure | None:
     runs = _final_runs(methods)
-    return figures.accuracy_over_tasks(runs) if any(runs.values()) else None
+    return drawing.accuracy_over_tasks(runs) if any(runs.values()) else None
 
 
 def accuracy_matrices(methods: Methods) -> Figure | None:
     runs = {name: records for name, records in _final_runs(methods).items() if records}
-    return figures.accuracy_matrices(runs) if runs else None
+    return drawing.accuracy_matrices(runs) if runs else None
 
 
 def accuracy_against_cost(methods: Methods) -> Figure | None:

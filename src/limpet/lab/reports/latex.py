@@ -1,8 +1,8 @@
 """The results as a LaTeX table, for `\\input` in a paper that loads booktabs."""
 
-from limpet.lab.estimates import Estimate
 from limpet.lab.reports.departures import published_accuracy
 from limpet.lab.reports.wording import caveats, protocol
+from limpet.lab.sweeps.estimates import Estimate
 from limpet.lab.sweeps.results import MethodResult, Results
 
 _ESCAPES = str.maketrans(

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 from matplotlib.figure import Figure
 
-from limpet.lab.figures import data_url
 from limpet.lab.methods import METHODS
-from limpet.lab.pages import render
 from limpet.lab.reports.departures import departures, published_accuracy, spelled
+from limpet.lab.reports.drawing import data_url
 from limpet.lab.reports.published import PUBLISHED
+from limpet.lab.reports.templating import render
 from limpet.lab.reports.wording import protocol, shared_by_all
 from limpet.lab.settings import MEANINGS, PENALTY_KEYS
 from limpet.lab.sweeps.grids import spelled_seeds, spelled_strengths

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from limpet.lab.estimates import Estimate
+from limpet.lab.sweeps.estimates import Estimate
 
 
 @dataclass(frozen=True, kw_only=True)

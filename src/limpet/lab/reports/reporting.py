@@ -15,7 +15,7 @@ def report(folder: str | Path) -> Path:
 
 def write_report(results: Results, folder: Path) -> Path:
     # Here, so that `limpet --help` does not wait for matplotlib.
-    from limpet.lab.figures import as_pdf
+    from limpet.lab.reports.drawing import as_pdf
     from limpet.lab.reports.figures import FIGURES
     from limpet.lab.reports.page import report_page
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from limpet.lab.own_data import OwnData
+from limpet.lab.benchmarks.own_data import OwnData
 from limpet.lab.settings import Settings
 
 

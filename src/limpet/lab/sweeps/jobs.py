@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from limpet.lab.factories import importing_from
-from limpet.lab.own_data import OwnData
+from limpet.lab.benchmarks.own_data import OwnData
 from limpet.lab.records import Record
-from limpet.lab.running import run
+from limpet.lab.runs.running import run
 from limpet.lab.settings import Settings
+from limpet.lab.user_code.importing import importing_from
 
 Heartbeat = Callable[[Settings, float], None]
 """Hears the part of a run that is done."""
@@ -49,7 +49,7 @@ def attempt(
     worker: int = 0,
     progress: Callable[[float], None] | None = None,
 ) -> Record | Failure:
-    from limpet.lab.devices import device_of_worker  # imports torch
+    from limpet.lab.runs.devices import device_of_worker  # imports torch
 
     try:
         with importing_from(workplace.code_folder if settings.model else None):

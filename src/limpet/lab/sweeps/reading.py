@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from limpet.lab.benchmarks import BENCHMARKS
-from limpet.lab.factories import importing_from
+from limpet.lab.benchmarks.own_data import OwnData
 from limpet.lab.methods import METHODS
-from limpet.lab.own_data import OwnData
-from limpet.lab.resolving import resolve
+from limpet.lab.runs.resolving import resolve
 from limpet.lab.settings import SETTABLE_KEYS, read_setting
 from limpet.lab.sweeps.experiment import Entry, Experiment
 from limpet.lab.sweeps.experiment_file import locate, read_table
 from limpet.lab.sweeps.grids import MAX_RUNS, label, seed_list, strength_list
+from limpet.lab.user_code.importing import importing_from
 from limpet.lab.values import checked, flag, several, text, unknown, whole
 
 FORMAT = 1

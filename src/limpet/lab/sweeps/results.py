@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from limpet.lab.estimates import Estimate, estimate
 from limpet.lab.records import Record
 from limpet.lab.settings import Settings
+from limpet.lab.sweeps.estimates import Estimate, estimate
 from limpet.lab.sweeps.experiment import Entry, Experiment
 from limpet.lab.sweeps.folder import SweepFolder
 

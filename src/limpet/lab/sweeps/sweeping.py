@@ -66,7 +66,7 @@ def sweep(
 def _check_workplace(workplace: Workplace, experiment: Experiment) -> None:
     """Fail once on what would fail every run, and download once what every worker needs."""
     from limpet.lab.data import DATASETS
-    from limpet.lab.devices import AUTOMATIC, device_of_worker, usable_device
+    from limpet.lab.runs.devices import AUTOMATIC, device_of_worker, usable_device
 
     # Trying a GPU takes memory on it, so those that torch itself has found are not tried.
     if workplace.device != AUTOMATIC:

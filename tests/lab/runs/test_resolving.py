@@ -7,8 +7,8 @@ import pytest
 from limpet.lab import Settings, resolve
 from limpet.lab.benchmarks import BENCHMARKS
 from limpet.lab.methods import METHODS
+from limpet.lab.runs.tuning import shipped_entries
 from limpet.lab.settings import MEANINGS
-from limpet.lab.tuning import shipped_entries
 
 
 @pytest.mark.parametrize("benchmark_name", BENCHMARKS)
@@ -124,6 +124,6 @@ def test_bad_settings_are_refused(choices, message):
 
 
 def test_the_docs_name_every_benchmark_method_and_setting():
-    docs = Path(__file__).parents[2] / "docs"
+    docs = Path(__file__).parents[3] / "docs"
     page = "".join((docs / name).read_text(encoding="utf-8") for name in ("lab.md", "own-data.md"))
     assert [name for name in [*BENCHMARKS, *METHODS, *MEANINGS] if f"`{name}`" not in page] == []

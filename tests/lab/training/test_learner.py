@@ -6,11 +6,11 @@ from torch.nn.functional import cross_entropy
 
 import limpet
 from limpet.lab import resolve
-from limpet.lab.divergence import Diverged
-from limpet.lab.heads import ALL_OUTPUTS, mean_loss
-from limpet.lab.learner import Learner
-from limpet.lab.models import mlp, reduced_resnet18
-from limpet.lab.optimizers import OPTIMIZERS, SCHEDULES
+from limpet.lab.networks.built_in import mlp, reduced_resnet18
+from limpet.lab.training.divergence import Diverged
+from limpet.lab.training.heads import ALL_OUTPUTS, mean_loss
+from limpet.lab.training.learner import Learner
+from limpet.lab.training.optimizers import OPTIMIZERS, SCHEDULES
 
 STEPS = 6
 

@@ -3,10 +3,10 @@ import pytest
 import torch
 
 from limpet.lab import resolve
-from limpet.lab.batches import shuffled
 from limpet.lab.benchmarks import BENCHMARKS
+from limpet.lab.benchmarks.tasks import make_tasks
 from limpet.lab.data.dataset import Dataset
-from limpet.lab.tasks import make_tasks
+from limpet.lab.training.batches import shuffled
 
 # The first pixel of an example is its number, and its label is that number's last digit.
 NUMBERS = np.arange(300)

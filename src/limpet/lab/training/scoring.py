@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from limpet.lab.divergence import require_finite
-from limpet.lab.heads import ALL_OUTPUTS, restrict
+from limpet.lab.benchmarks.tasks import Examples
 from limpet.lab.settings import Settings
-from limpet.lab.tasks import Examples
+from limpet.lab.training.divergence import require_finite
+from limpet.lab.training.heads import ALL_OUTPUTS, restrict
 
 Row = list[float | None]
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from limpet.lab.benchmarks import BENCHMARKS, Benchmark
-from limpet.lab.factories import find_factory
+from limpet.lab.benchmarks.own_data import OWN_DATA, OwnData
 from limpet.lab.methods import METHODS
-from limpet.lab.own_data import OWN_DATA, OwnData
+from limpet.lab.networks.factories import find_factory
+from limpet.lab.runs.tuning import tuned_settings
 from limpet.lab.settings import PENALTY_KEYS, SETTABLE_KEYS, Settings, read_setting
-from limpet.lab.tuning import tuned_settings
 from limpet.lab.values import unknown
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from limpet.lab import resolve, run
-from limpet.lab.denormals import without_denormals
 from limpet.lab.methods import METHODS
+from limpet.lab.training.denormals import without_denormals
 
 SHORT = {"tasks": 3, "steps": 25, "hidden": "16", "rate": 0.01}
 
@@ -117,6 +117,6 @@ def test_on_real_mnist_one_softmax_over_all_classes_forgets_everything(real_data
 
 
 def test_a_run_that_cannot_fit_in_memory_says_so(monkeypatch):
-    monkeypatch.setattr("limpet.lab.models.network_for", lambda *_: torch.empty(2**58))
+    monkeypatch.setattr("limpet.lab.networks.built_in.network_for", lambda *_: torch.empty(2**58))
     with pytest.raises(ValueError, match="does not fit in memory"):
         short_run("none")

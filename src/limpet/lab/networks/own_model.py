@@ -5,7 +5,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
-from limpet.lab.factories import find_factory
+from limpet.lab.networks.factories import find_factory
 from limpet.lab.settings import Settings
 
 _TRAINED: WeakSet[torch.UntypedStorage] = WeakSet()

@@ -1,27 +1,6 @@
 """The benchmarks, each with its published protocol."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
-
-
-@dataclass(frozen=True, kw_only=True)
-class Benchmark:
-    summary: str
-    dataset: str
-    """A key of `limpet.lab.data.DATASETS`."""
-    network: str = "mlp"
-    """A key of `limpet.lab.models.NETWORKS`."""
-    scenario: Literal["task-incremental", "class-incremental", "domain-incremental"]
-    """Only in the first is the task known at test time, so that it picks the head."""
-    classes_per_task: int | None = None
-    """Without it, each task holds every class under its own permutation of the pixels."""
-    shuffle_classes: bool = False
-    protocol: Mapping[str, Any]
-    ewc_anchors: Literal["latest", "each"]
-    fisher_strength: float
-    """A guess at a good strength for the exact Fisher, from which the other guesses follow."""
-
+from limpet.lab.benchmarks.base import Benchmark
 
 # van de Ven 2025, "On the Computation of the Fisher Information in Continual Learning".
 _SPLIT = {"tasks": 5, "steps": 2000, "restart_optimizer": False}

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from limpet.lab.benchmarks import BENCHMARKS
-from limpet.lab.own_data import OwnData
+from limpet.lab.benchmarks.own_data import OwnData
 from limpet.lab.records import Record, make_record
 from limpet.lab.settings import Settings
 
@@ -26,12 +26,12 @@ def run(
     # Here, so that importing the lab to list or resolve settings does not wait for torch.
     import torch
 
+    from limpet.lab.benchmarks.tasks import make_tasks, task_per_dataset
     from limpet.lab.data import DATASETS
-    from limpet.lab.devices import explaining_lack_of_memory, usable_device
-    from limpet.lab.models import network_for
-    from limpet.lab.own_model import build_own_model
-    from limpet.lab.sequence import learn_sequence
-    from limpet.lab.tasks import make_tasks, task_per_dataset
+    from limpet.lab.networks.built_in import network_for
+    from limpet.lab.networks.own_model import build_own_model
+    from limpet.lab.runs.devices import explaining_lack_of_memory, usable_device
+    from limpet.lab.training.sequence import learn_sequence
 
     target = usable_device(device)
     if settings.data != (None if data is None else data.digest):

@@ -10,16 +10,16 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from limpet.lab.batches import mixed, shuffled
-from limpet.lab.denormals import without_denormals
-from limpet.lab.divergence import Diverged
-from limpet.lab.heads import ALL_OUTPUTS, training_heads
-from limpet.lab.learner import Learner
+from limpet.lab.benchmarks.tasks import Task
 from limpet.lab.methods import METHODS
 from limpet.lab.records import Outcome
-from limpet.lab.scoring import score_tasks
 from limpet.lab.settings import Settings
-from limpet.lab.tasks import Task
+from limpet.lab.training.batches import mixed, shuffled
+from limpet.lab.training.denormals import without_denormals
+from limpet.lab.training.divergence import Diverged
+from limpet.lab.training.heads import ALL_OUTPUTS, training_heads
+from limpet.lab.training.learner import Learner
+from limpet.lab.training.scoring import score_tasks
 
 
 def learn_sequence(

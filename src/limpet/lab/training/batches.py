@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from limpet.lab.tasks import Batch, Examples
+from limpet.lab.benchmarks.tasks import Batch, Examples
 
 _MIXED_EXAMPLES = 4096
 

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 import limpet
-from limpet.lab.divergence import Diverged, require_finite
-from limpet.lab.heads import mean_loss, restrict
+from limpet.lab.benchmarks.tasks import Batch
 from limpet.lab.methods import METHODS
-from limpet.lab.optimizers import OPTIMIZERS, SCHEDULES
+from limpet.lab.methods.synaptic_intelligence import PathIntegral
 from limpet.lab.settings import Settings
-from limpet.lab.synaptic_intelligence import PathIntegral
-from limpet.lab.tasks import Batch
+from limpet.lab.training.divergence import Diverged, require_finite
+from limpet.lab.training.heads import mean_loss, restrict
+from limpet.lab.training.optimizers import OPTIMIZERS, SCHEDULES
 
 _SECONDS_BETWEEN_REPORTS = 0.25
 # How the library refuses a network that has overflowed or died. Its other refusals are about the

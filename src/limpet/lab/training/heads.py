@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from limpet.lab.tasks import Task
+from limpet.lab.benchmarks.tasks import Task
 
 ALL_OUTPUTS = slice(0, None)
 _IGNORED = -100

@@ -14,8 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from limpet.lab.estimates import Estimate, estimate
 from limpet.lab.records import Record, average_so_far
+from limpet.lab.sweeps.estimates import Estimate, estimate
 
 Seeds = Mapping[str, Sequence[Record]]
 """By label, the records of runs that differ only in their seed."""

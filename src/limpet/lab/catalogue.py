@@ -1,0 +1,21 @@
+"""What `limpet list` shows."""
+
+from limpet.lab.benchmarks import BENCHMARKS
+from limpet.lab.methods import METHODS
+from limpet.lab.settings import MEANINGS, SETTABLE_KEYS
+from limpet.lab.sweeps.experiment_file import SHIPPED
+from limpet.lab.terminal import console, table
+
+
+def show_catalogue() -> None:
+    benchmarks = table("Benchmark", "Scenario", "Tasks")
+    for name, benchmark in BENCHMARKS.items():
+        benchmarks.add_row(name, benchmark.scenario, benchmark.summary)
+    methods = table("Method", "What it does")
+    for name, method in METHODS.items():
+        methods.add_row(name, method.summary)
+    settings = table("Setting (--set KEY=VALUE)", "Meaning")
+    for key in SETTABLE_KEYS:
+        settings.add_row(key, MEANINGS[key])
+    console().print(benchmarks, methods, settings)
+    console().print(f"Experiments for `limpet sweep`: {', '.join(SHIPPED)}")

@@ -1,0 +1,1 @@
+"""The networks that runs train: the benchmarks' own, and a user's."""

@@ -1,0 +1,1 @@
+"""One run: from a user's few choices to its settings, and on to its record."""

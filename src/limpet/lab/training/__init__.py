@@ -1,0 +1,1 @@
+"""Training a network on one task after another, and scoring it."""

@@ -1,0 +1,1 @@
+"""Finding what a user names as `module:name`, and telling when its code has changed."""

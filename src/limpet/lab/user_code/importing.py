@@ -1,0 +1,52 @@
+"""Importing a user's module."""
+
+import importlib
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.machinery import PathFinder
+from pathlib import Path
+from types import ModuleType
+
+
+@contextmanager
+def importing_from(folder: Path | None) -> Iterator[None]:
+    """Let a user's module be found in the folder, ahead of the installed ones."""
+    entries = [] if folder is None else [str(folder)]
+    sys.path[:0] = entries
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        for entry in entries:
+            sys.path.remove(entry)
+
+
+def import_module_of(name: str, what: str) -> ModuleType:
+    """The module of `module:name`. `what` is the kind of thing named, such as a model."""
+    module_name = name.partition(":")[0]
+    try:
+        module = importlib.import_module(module_name)
+    except Exception as error:  # importing runs the user's code, which may raise anything
+        raise ValueError(
+            f"The {what} {name!r} can't be imported ({type(error).__name__}: {error}). Its module "
+            "must import cleanly, and lie beside the experiment file or on Python's path."
+        ) from error
+    _require_nearest(module_name)
+    return module
+
+
+def _require_nearest(module_name: str) -> None:
+    """Python keeps one module of a name, even if it was found beside another experiment."""
+    parent, _, _ = module_name.rpartition(".")
+    if parent in sys.modules:
+        _require_nearest(parent)
+    spec = PathFinder.find_spec(module_name, getattr(sys.modules.get(parent), "__path__", None))
+    loaded = getattr(sys.modules[module_name], "__file__", None)
+    if module_name == "__main__" or not (spec and spec.origin and loaded):
+        return
+    if Path(spec.origin).resolve() != Path(loaded).resolve():
+        raise ValueError(
+            f"The module {module_name!r} is wanted from {spec.origin}, but is already imported "
+            f"from {loaded}. Rename one of them, or start a new Python process."
+        )
