@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-avalanche docs
+.PHONY: setup demo test test-heavy test-avalanche docs
 
 setup: .venv/.installed
 
@@ -19,6 +19,14 @@ test: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# Real engines and pretrained models, which are downloaded on first use.
+.venv/.heavy: .venv/.installed
+	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/pip install --quiet --editable ".[dev,heavy]"
+	touch $@
+
+test-heavy: .venv/.heavy
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile tests/heavy
 
 # Avalanche needs torchvision, and so a torch of its own: the oldest that limpet accepts.
 .venv-avalanche/.installed: pyproject.toml

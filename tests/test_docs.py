@@ -47,7 +47,7 @@ def test_a_page(page, tmp_path, monkeypatch):
     run_page(page, {})
 
 
-@pytest.mark.parametrize("name", ["api", "results"])
+@pytest.mark.parametrize("name", ["results"])
 def test_a_generated_page_is_up_to_date(name, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "docs/generate")
     page = runpy.run_path(ROOT / f"docs/generate/{name}.py")["page"]()

@@ -4,16 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from limpet.adapters import Adapter
+    from limpet.errors import LimpetError
     from limpet.estimators.base import Estimator
     from limpet.estimators.diagonal_fisher import DiagonalFisher
     from limpet.estimators.hessian_free import HessianFree
     from limpet.estimators.identity import Identity
     from limpet.estimators.kronecker_fisher import KroneckerFisher
+    from limpet.estimators.measuring import importance
     from limpet.estimators.memory_aware import MemoryAware
     from limpet.likelihoods import Bernoulli, Categorical, Gaussian
-    from limpet.measuring import importance
     from limpet.penalty import Penalty
+    from limpet.weights.adapters import Adapter
 
 __version__ = "0.1.0"
 
@@ -27,6 +28,7 @@ __all__ = [
     "HessianFree",
     "Identity",
     "KroneckerFisher",
+    "LimpetError",
     "MemoryAware",
     "Penalty",
     "importance",
@@ -34,7 +36,7 @@ __all__ = [
 
 # Loaded on first use, so that `limpet --help` does not wait for torch.
 _HOMES = {
-    "Adapter": "adapters",
+    "Adapter": "weights.adapters",
     "Bernoulli": "likelihoods",
     "Categorical": "likelihoods",
     "DiagonalFisher": "estimators.diagonal_fisher",
@@ -43,9 +45,10 @@ _HOMES = {
     "HessianFree": "estimators.hessian_free",
     "Identity": "estimators.identity",
     "KroneckerFisher": "estimators.kronecker_fisher",
+    "LimpetError": "errors",
     "MemoryAware": "estimators.memory_aware",
     "Penalty": "penalty",
-    "importance": "measuring",
+    "importance": "estimators.measuring",
 }
 
 
@@ -56,8 +59,8 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:  # type checkers would otherwise accept any name
 
     def __getattr__(name: str) -> Any:
-        if name == "integrations":
-            return import_module("limpet.integrations")
+        if name in ("errors", "extend", "integrations"):
+            return import_module(f"limpet.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'limpet' has no attribute {name!r}")
         value = globals()[name] = getattr(import_module(f"limpet.{_HOMES[name]}"), name)

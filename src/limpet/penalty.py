@@ -10,27 +10,27 @@ import torch
 from torch import Tensor, nn
 
 import limpet
-from limpet.adapters import FindAdapters, adapted_weights, merged, names_to_hold
-from limpet.arguments import check_choice, check_number
-from limpet.calibration import calibrated
-from limpet.curvature import Curvature, all_finite
 from limpet.data.batches import Batch
 from limpet.data.predictions import Forward
-from limpet.description import describe
 from limpet.estimators.base import Estimator, require_estimator
+from limpet.estimators.calibration import calibrated
 from limpet.estimators.diagonal_fisher import DiagonalFisher
-from limpet.hold import Hold
+from limpet.estimators.measuring import measure
 from limpet.likelihoods import Likelihood
-from limpet.measuring import measure
-from limpet.parameters import named_parameters, require_module, select
-from limpet.precision import wide_dtype
-from limpet.preconditioning import Damping
-from limpet.processes import Processes
+from limpet.state.description import describe
 from limpet.state.encoding import UnreadableState, decode, encode
 from limpet.state.files import read_state, write_state
+from limpet.state.hold import Hold
 from limpet.state.importances import given_curvature
 from limpet.state.memory import Memory
+from limpet.state.preconditioning import Damping
+from limpet.support.arguments import check_choice, check_number
+from limpet.support.precision import wide_dtype
+from limpet.support.processes import Processes
 from limpet.task import Task, open_task
+from limpet.terms.curvature import Curvature, all_finite
+from limpet.weights.adapters import FindAdapters, adapted_weights, merged, names_to_hold
+from limpet.weights.parameters import named_parameters, require_module, select
 
 _LOAD_REMEDY = "Load it onto the model that it was saved for, and `release` {name!r} there."
 

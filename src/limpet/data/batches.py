@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from limpet.arguments import is_array
-from limpet.precision import wide_dtype
+from limpet.support.arguments import is_array
+from limpet.support.precision import wide_dtype
 
 Batch = Any
 

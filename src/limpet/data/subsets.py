@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from limpet.data.batches import Batch, can_join, count_examples, join, take
-from limpet.processes import Processes
+from limpet.support.processes import Processes
 
 
 class Reservoir:

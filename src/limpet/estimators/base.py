@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from limpet.arguments import check_count
-from limpet.curvature import Curvature
+from limpet.support.arguments import check_count
 from limpet.task import Task
+from limpet.terms.curvature import Curvature
 
 
 class Estimator(ABC):

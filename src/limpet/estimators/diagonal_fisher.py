@@ -3,13 +3,13 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from limpet.arguments import check_choice
-from limpet.curvature import Curvature
 from limpet.estimators.base import LABELS_OF_KIND, Estimator, describe_examples, summarise
 from limpet.gradients.diagonal_sums import DiagonalSums
 from limpet.gradients.engine import accumulate
 from limpet.gradients.groups import group_gradients
+from limpet.support.arguments import check_choice
 from limpet.task import Task
+from limpet.terms.curvature import Curvature
 
 
 @dataclass(frozen=True)

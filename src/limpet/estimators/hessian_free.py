@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from limpet.arguments import check_choice, check_number
-from limpet.curvature import Curvature
 from limpet.estimators.base import Estimator, describe_examples, summarise
 from limpet.estimators.momentum import read_momentum
 from limpet.gradients.hessian import Vector, hessian_product, in_full_precision
-from limpet.precision import agreement_tolerance, wide_dtype
+from limpet.support.arguments import check_choice, check_number
+from limpet.support.precision import agreement_tolerance, wide_dtype
 from limpet.task import Task
+from limpet.terms.curvature import Curvature
 
 
 @dataclass(frozen=True)

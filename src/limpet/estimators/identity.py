@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
-from limpet.curvature import Curvature
 from limpet.estimators.base import Estimator
-from limpet.precision import wide_dtype
+from limpet.support.precision import wide_dtype
 from limpet.task import Task
+from limpet.terms.curvature import Curvature
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,16 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from limpet.arguments import check_choice
-from limpet.curvature import Curvature
 from limpet.estimators.base import LABELS_OF_KIND, Estimator, describe_examples, summarise
 from limpet.gradients.engine import accumulate
 from limpet.gradients.kronecker_sums import KroneckerSums
-from limpet.state.merging import MERGE_IN_WORDS
+from limpet.support.arguments import check_choice
 from limpet.task import Task
+from limpet.terms.curvature import Curvature
+
+MERGE_IN_WORDS = (
+    "After each task the terms are merged into one that has the partial traces of their sum."
+)
 
 
 @dataclass(frozen=True)

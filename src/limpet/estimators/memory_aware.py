@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from limpet.curvature import Curvature
 from limpet.data.predictions import Prediction
 from limpet.estimators.base import Estimator, describe_examples
 from limpet.gradients.diagonal_sums import DiagonalSums
 from limpet.gradients.engine import accumulate
 from limpet.likelihoods import Categorical, Distribution, Gaussian, Likelihood
 from limpet.task import Task
+from limpet.terms.curvature import Curvature
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from limpet.precision import widen
+from limpet.support.precision import widen
 
 _REMEDY = (
     "Pass the Adam, AdamW or SGD with momentum that trained the task as "

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from limpet.precision import widen
+from limpet.support.precision import widen
 
 
 def send_backward(

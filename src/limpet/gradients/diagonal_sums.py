@@ -15,7 +15,7 @@ from limpet.gradients.rules.elementwise import Shift
 from limpet.gradients.rules.embedding import Embedding
 from limpet.gradients.rules.linear import Linear
 from limpet.likelihoods import Distribution
-from limpet.precision import wide_dtype
+from limpet.support.precision import wide_dtype
 from limpet.task import Task
 
 # How many numbers of per-example gradients and patches exist at once: on a CPU, for each thread.

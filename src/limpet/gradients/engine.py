@@ -15,7 +15,7 @@ from limpet.gradients.backward import send_backward
 from limpet.gradients.graph import Node
 from limpet.gradients.planning import Plan, Planner
 from limpet.likelihoods import Distribution
-from limpet.precision import wide_dtype
+from limpet.support.precision import wide_dtype
 from limpet.task import Task
 
 CPU_BUDGET = 192 * 2**20

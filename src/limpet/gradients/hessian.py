@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from limpet.data.batches import Batch
 from limpet.gradients.graph import Graph
-from limpet.precision import wide_dtype
+from limpet.support.precision import wide_dtype
 from limpet.task import Task
 
 Vector = dict[str, Tensor]

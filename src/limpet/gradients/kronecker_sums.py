@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from limpet.curvature import Block, Factors
 from limpet.gradients.diagonal_sums import DiagonalSums, piece_size
 from limpet.gradients.engine import ChunkSums, Deltas
 from limpet.gradients.graph import RESHAPES, Graph, Node, operation, output_shape
@@ -19,8 +18,9 @@ from limpet.gradients.rules.elementwise import Shift
 from limpet.gradients.rules.linear import Linear
 from limpet.gradients.rules.normalisation import ChannelBias
 from limpet.likelihoods import Distribution
-from limpet.precision import wide_dtype
+from limpet.support.precision import wide_dtype
 from limpet.task import Task
+from limpet.terms.curvature import Block, Factors
 
 WIDEST_SIDE = 8192
 MANY_BYTES = 2**30

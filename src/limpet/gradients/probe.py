@@ -9,7 +9,7 @@ from torch.autograd.graph import GradientEdge
 from limpet.gradients.backward import send_backward
 from limpet.gradients.routes import Use
 from limpet.gradients.rules.base import Layout, Site
-from limpet.precision import agreement_tolerance, wide_dtype
+from limpet.support.precision import agreement_tolerance, wide_dtype
 
 # Signed powers of two, because scaling by them adds no rounding error.
 _SCALES = [sign * 2.0**power for power in (0, 1, -1, 2, -2, 3, -3, -4) for sign in (1, -1)]

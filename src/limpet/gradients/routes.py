@@ -12,7 +12,7 @@ from torch import Tensor
 from limpet.gradients.graph import RESHAPES, VIEWS, Graph, Node, operation, output_shape
 from limpet.gradients.rules import site_at
 from limpet.gradients.rules.base import Site
-from limpet.precision import widen
+from limpet.support.precision import widen
 
 _COPIES = {"ToCopy", "Clone", "Alias"}
 # What may lie between a parameter and its site, as in weight norm, masks or a position table.

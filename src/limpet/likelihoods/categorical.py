@@ -17,7 +17,7 @@ from limpet.likelihoods.base import (
     require_targets,
     squeezed,
 )
-from limpet.precision import widen
+from limpet.support.precision import widen
 
 # Stands in for log 0, so that classes masked with −inf give zeros and not NaN.
 _LOG_ZERO = -1e4

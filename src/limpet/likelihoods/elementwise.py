@@ -19,7 +19,7 @@ from limpet.likelihoods.base import (
     require_targets,
     squeezed,
 )
-from limpet.precision import widen
+from limpet.support.precision import widen
 
 _REARRANGEMENT = re.compile(
     "(View|UnsafeView|Squeeze|Unsqueeze|Select|Slice|Permute|Transpose|Clone|ToCopy)Backward"

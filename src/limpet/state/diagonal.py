@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from limpet.precision import wide_dtype
+from limpet.support.precision import wide_dtype
 
 
 def pad_to(values: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from limpet.curvature import Block, all_finite
 from limpet.state.diagonal import HeldDiagonal
 from limpet.state.kronecker import HeldLayer
 from limpet.state.memory import Memory, tensors_of
+from limpet.terms.curvature import Block, all_finite
 
 FORMAT = 1
 HEADER_KEY = "limpet"

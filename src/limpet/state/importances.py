@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
-from limpet.curvature import Curvature, all_finite
-from limpet.parameters import named_parameters, own_names, unknown_name
-from limpet.precision import wide_dtype
+from limpet.support.precision import wide_dtype
+from limpet.terms.curvature import Curvature, all_finite
+from limpet.weights.parameters import named_parameters, own_names, unknown_name
 
 
 def given_curvature(

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from limpet.curvature import Block, Factors, kronecker_diagonal, split_matrix
-from limpet.precision import wide_dtype
 from limpet.state.diagonal import pad_to, snapshot
 from limpet.state.merging import merge
+from limpet.support.precision import wide_dtype
+from limpet.terms.curvature import Block, Factors, kronecker_diagonal, split_matrix
 
 
 def layer_matrix(blocks: tuple[Block, ...], values: Mapping[str, Tensor], groups: int) -> Tensor:

@@ -7,10 +7,10 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from limpet.curvature import Block, Curvature
-from limpet.precision import wide_dtype
 from limpet.state.diagonal import HeldDiagonal
 from limpet.state.kronecker import HeldLayer
+from limpet.support.precision import wide_dtype
+from limpet.terms.curvature import Block, Curvature
 
 
 def tensors_of(held: HeldDiagonal | HeldLayer) -> dict[str, Tensor]:

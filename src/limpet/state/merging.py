@@ -2,10 +2,6 @@
 
 from torch import Tensor
 
-MERGE_IN_WORDS = (
-    "After each task the terms are merged into one that has the partial traces of their sum."
-)
-
 
 def merge(outputs: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
     """Factors stacked as (terms, groups, side, side), merged into stacks of one term."""

@@ -7,7 +7,7 @@ from functools import cached_property
 from torch import Tensor
 
 from limpet.gradients.graph import Node, operand_shape, output_shape
-from limpet.precision import widen
+from limpet.support.precision import widen
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from limpet.data.batches import Batch, count_examples, tensors, to_device
 from limpet.data.predictions import Forward, Prediction, predict
 from limpet.data.subsets import Reservoir
-from limpet.independence import check_independence
-from limpet.isolation import isolated
 from limpet.likelihoods import Categorical, Distribution, Likelihood
-from limpet.parameters import unwrap
-from limpet.precision import agreement_tolerance
-from limpet.processes import Key, Processes
-from limpet.progress import Progress
+from limpet.support.precision import agreement_tolerance
+from limpet.support.processes import Key, Processes
+from limpet.support.progress import Progress
+from limpet.task.independence import check_independence
+from limpet.task.isolation import isolated
+from limpet.weights.parameters import unwrap
 
 
 @dataclass

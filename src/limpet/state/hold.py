@@ -8,7 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from limpet.parameters import (
+from limpet.state.memory import Memory
+from limpet.state.preconditioning import Preconditioner
+from limpet.state.quadratic import Quadratic
+from limpet.weights.parameters import (
     find,
     is_sharded,
     named_parameters,
@@ -17,9 +20,6 @@ from limpet.parameters import (
     select,
     unknown_name,
 )
-from limpet.preconditioning import Preconditioner
-from limpet.quadratic import Quadratic
-from limpet.state.memory import Memory
 
 _RELEASE_REMEDY = "Restore it, or stop holding it with `penalty.release([{name!r}])`."
 

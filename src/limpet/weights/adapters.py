@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from limpet.parameters import named_parameters, unwrap
-from limpet.precision import wide_dtype, widen
+from limpet.support.precision import wide_dtype, widen
+from limpet.weights.parameters import named_parameters, unwrap
 
 
 @dataclass(frozen=True, eq=False)

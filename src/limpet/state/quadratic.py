@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from limpet.adapters import Adapted, add_changes, factor_gradients, merged
-from limpet.curvature import split_matrix
 from limpet.state.kronecker import HeldLayer, layer_matrix
 from limpet.state.memory import Memory
+from limpet.terms.curvature import split_matrix
+from limpet.weights.adapters import Adapted, add_changes, factor_gradients, merged
 
 ValueOf = Callable[[str], Tensor]
 

@@ -12,7 +12,8 @@ from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.data import DataLoader, TensorDataset
 
 import limpet
-from limpet import Penalty, progress
+from limpet import Penalty
+from limpet.support import progress
 from tests import reference
 from tests.helpers import (
     ESTIMATORS,

@@ -1,7 +1,7 @@
 """A penalty in words."""
 
-from limpet.calibration import EXAMPLES
 from limpet.estimators.base import Estimator
+from limpet.estimators.calibration import EXAMPLES
 from limpet.state.memory import Memory
 
 _ANCHORS = {

@@ -7,10 +7,10 @@ from itertools import accumulate, pairwise, product
 import torch
 from torch import Tensor
 
-from limpet.arguments import check_number, is_array
-from limpet.curvature import Block, split_matrix
 from limpet.state.kronecker import HeldLayer, layer_matrix
 from limpet.state.memory import Memory
+from limpet.support.arguments import check_number, is_array
+from limpet.terms.curvature import Block, split_matrix
 
 Damping = float | Sequence[float] | Mapping[str, float]
 

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from limpet.curvature import Curvature, all_finite
 from limpet.data.batches import Batch
 from limpet.data.predictions import Forward
 from limpet.estimators.base import Estimator, require_estimator
 from limpet.estimators.diagonal_fisher import DiagonalFisher
 from limpet.likelihoods import Likelihood
-from limpet.parameters import require_module, select
-from limpet.precision import wide_dtype
-from limpet.processes import Processes
+from limpet.support.precision import wide_dtype
+from limpet.support.processes import Processes
 from limpet.task import Task, cut_off_error, open_task
+from limpet.terms.curvature import Curvature, all_finite
+from limpet.weights.parameters import require_module, select
 
 _EXACT = DiagonalFisher()
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import torch
 
-from limpet.curvature import Curvature
 from limpet.data.batches import Batch, take
 from limpet.data.subsets import Reservoir
 from limpet.estimators.diagonal_fisher import DiagonalFisher
 from limpet.task import Task
+from limpet.terms.curvature import Curvature
 
 EXAMPLES = 2048
 # With more outputs than this, one sampled pass gives the trace, also without bias.

@@ -1,0 +1,1 @@
+"""Small tools that know nothing of curvature. The lab and the integrations may use them too."""

@@ -1,0 +1,5 @@
+"""A finished task, and running its model without leaving a trace."""
+
+from limpet.task.finished import Task, cut_off_error, open_task
+
+__all__ = ["Task", "cut_off_error", "open_task"]

@@ -1,0 +1,1 @@
+"""The structures that curvature can have, one file each."""
