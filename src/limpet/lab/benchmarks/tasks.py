@@ -1,5 +1,6 @@
 """Cutting a data set into a sequence of tasks."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,32 +10,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from limpet.errors import BadValueError
 from limpet.lab.benchmarks import Benchmark
+from limpet.lab.benchmarks.examples import Batch, Examples, Stream
 from limpet.lab.data.dataset import Dataset
+from limpet.lab.data.lazy import Inputs, LazyInputs
 from limpet.lab.settings import Settings
 
-Batch = tuple[Tensor, Tensor]
-
-
-@dataclass(frozen=True)
-class Examples:
-    """Inputs and labels on the device.
-
-    Permuted tasks share one copy of the inputs, and apply their `pixel_order` when they are read.
-    """
-
-    inputs: Tensor
-    labels: Tensor
-    pixel_order: Tensor | None = None
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def take(self, rows: Tensor | slice) -> Batch:
-        inputs = self.inputs[rows]
-        if self.pixel_order is not None:
-            inputs = inputs.flatten(1).index_select(1, self.pixel_order).view(inputs.shape)
-        return inputs, self.labels[rows]
+__all__ = ["Batch", "Examples", "Task", "make_tasks", "task_per_dataset"]
 
 
 @dataclass(frozen=True)
@@ -58,12 +41,12 @@ def make_tasks(
     size = benchmark.classes_per_task
     if size is None:
         whole = _task(dataset, np.arange(dataset.classes), 0, settings, random, device)
-        pixels = dataset.train_inputs[0].size
+        pixels = math.prod(dataset.train_inputs.shape[1:])
         orders = (torch.from_numpy(random.permutation(pixels)) for _ in range(settings.tasks))
         return [_permuted(whole, order.to(device)) for order in orders]
 
     if settings.tasks * size > dataset.classes:
-        raise ValueError(
+        raise BadValueError(
             f"{settings.benchmark} has only {dataset.classes // size} tasks, "
             f"but tasks is {settings.tasks}. Ask for fewer."
         )
@@ -102,23 +85,23 @@ def _task(
     output_of = np.zeros(dataset.classes, np.int64)
     output_of[classes] = first_output + np.arange(len(classes))
 
-    def examples(inputs: NDArray[Any], labels: NDArray[Any], rows: NDArray[Any]) -> Examples:
-        scaled = inputs[rows].astype(np.float32)
-        scaled -= dataset.centre
-        scaled /= dataset.scale
-        targets = output_of[labels[rows]]
-        return Examples(torch.from_numpy(scaled).to(device), torch.from_numpy(targets).to(device))
+    def examples(inputs: Inputs, labels: NDArray[Any], rows: NDArray[Any]) -> Examples:
+        targets = torch.from_numpy(output_of[labels[rows]]).to(device)
+        if isinstance(inputs, LazyInputs):
+            draws = np.random.default_rng([settings.seed, first_output])
+            return Examples(Stream(inputs[rows], dataset, device, draws), targets)
+        return Examples(torch.from_numpy(dataset.scaled(inputs[rows])).to(device), targets)
 
     train = random.permutation(np.flatnonzero(np.isin(dataset.train_labels, classes)))
     test = random.permutation(np.flatnonzero(np.isin(dataset.test_labels, classes)))
     if len(train) == 0 or len(test) == 0:
-        raise ValueError(
+        raise BadValueError(
             f"The data has {len(train)} training and {len(test)} test examples of the classes "
             f"{names}. A task needs some of both: use the complete data set."
         )
     held_out = round(settings.validation * len(train))
     if settings.validation > 0 and not 0 < held_out < len(train):
-        raise ValueError(
+        raise BadValueError(
             f"validation={settings.validation} holds out {held_out} of a task's {len(train)} "
             "examples. Choose a fraction that leaves some on both sides."
         )
