@@ -10,7 +10,8 @@ _REDRAW_SECONDS = 0.2
 class Progress:
     """Counts examples, and draws nothing until the work has proved to be long."""
 
-    def __init__(self, shown: bool = True) -> None:
+    def __init__(self, shown: bool = True, activity: str = "") -> None:
+        self._title = f"limpet: {activity}," if activity else "limpet:"
         self._stream = sys.stderr
         self._on_terminal = shown and self._stream is not None and self._stream.isatty()
         self._started = time.monotonic()
@@ -27,7 +28,7 @@ class Progress:
         if self._on_terminal and (now := time.monotonic()) >= self._next_draw:
             self._next_draw = now + _REDRAW_SECONDS
             seconds = now - self._started
-            self._draw(f"limpet: {self._place}, {self._examples:,} examples, {seconds:.0f} s")
+            self._draw(f"{self._title} {self._place}, {self._examples:,} examples, {seconds:.0f} s")
 
     def close(self) -> None:
         if self._width:

@@ -1,0 +1,64 @@
+"""Running a model in evaluation mode, and leaving its modes and buffers as they were."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode, without autocast or compilation, and on a random stream that is put back."""
+    devices = {parameter.device for parameter in model.parameters()}
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng([d.index for d in devices if d.type == "cuda"]))
+        for kind in {device.type for device in devices}:
+            if torch.amp.is_autocast_available(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        if "torch._dynamo" in sys.modules:  # if not, nothing is compiled, and importing it is slow
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        _enter_evaluation_mode(stack, model)
+        for module in model.modules():
+            _keep_tensors(stack, module)
+        yield
+
+
+def _enter_evaluation_mode(stack: ExitStack, model: nn.Module) -> None:
+    """Sets the flags directly, for an overridden `eval()` may merge an adapter out of the graph."""
+    training = [module for module in model.modules() if module.training]
+    for module in model.modules():
+        stack.callback(setattr, module, "training", module.training)
+    for module in training:
+        if type(module).train is not nn.Module.train and _takes_mode(module.train):
+            stack.callback(module.train, True)  # it may have caches of evaluation mode to clear
+        module.training = False
+
+
+def _takes_mode(train: Callable[..., Any]) -> bool:
+    """Some models use the name `train` for their training loop."""
+    return any(
+        first.name == "mode" or first.default is True or first.kind is first.VAR_POSITIONAL
+        for first in list(inspect.signature(train).parameters.values())[:1]
+    )
+
+
+def _keep_tensors(stack: ExitStack, module: nn.Module) -> None:
+    """Some modules write to their buffers even in evaluation mode, and `max_norm` to a weight."""
+    for name, buffer in module._buffers.items():
+        if buffer is not None and not nn.parameter.is_lazy(buffer):
+            stack.callback(_restore_buffer, module, name, buffer, buffer.detach().clone())
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+        stack.callback(module.weight.data.copy_, module.weight.detach().clone())
+
+
+def _restore_buffer(module: nn.Module, name: str, buffer: Tensor, values: Tensor) -> None:
+    current = getattr(module, name, None)
+    # A cache that has grown stays: the module remembers its new size elsewhere too.
+    if current is not None and current.shape == values.shape == buffer.shape:
+        module._buffers[name] = buffer
+        if buffer.layout == torch.strided and not torch.equal(buffer, values):
+            buffer.data.copy_(values)
