@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from limpet.errors import BadValueError
+
 _LABEL_KEYS = ("labels", "label")
+_TEXT_KEYS = {"input_ids", "attention_mask", "token_type_ids", "position_ids", *_LABEL_KEYS}
 _CAUSAL_SUFFIXES = ("ForCausalLM", "LMHeadModel")
 # These generate text, but expect labels that are shifted already.
 _UNSHIFTED = {"XLNetLMHeadModel", "XLMWithLMHeadModel", "FlaubertWithLMHeadModel"} | {
@@ -62,7 +65,7 @@ def targets_and_mask(
         "decoder_attention_mask" if _is_encoder_decoder(model) else "attention_mask"
     )
     if present is not None and present.shape != logits.shape[:2]:
-        raise ValueError(
+        raise BadValueError(
             f"The attention mask has shape {tuple(present.shape)} and the logits "
             f"{tuple(logits.shape)}, so it does not say which outputs are padding. Pass "
             "`forward=` and return (outputs, targets, mask)."
@@ -78,3 +81,12 @@ def targets_and_mask(
     counted = torch.logical_and(present, present.roll(-1, dims=1))
     counted[:, -1] = False
     return (None if labels is None else labels.roll(-1, dims=1)), counted
+
+
+def is_text(batch: Any) -> bool:
+    """Whether it is a batch of tokens and nothing else, whose rows are its examples for sure."""
+    return (
+        isinstance(batch, Mapping)
+        and isinstance(batch.get("input_ids"), Tensor)
+        and batch.keys() <= _TEXT_KEYS
+    )

@@ -5,10 +5,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from limpet.data import huggingface
-from limpet.data.batches import Batch, count_examples
+from limpet.data.batches import Batch
+from limpet.data.nesting import is_sequence
+from limpet.errors import BadTypeError, BadValueError, LimpetError
+from limpet.support.arguments import is_array
 
 Forward = Callable[[Any, Batch], tuple[Any, ...]]
 
@@ -26,102 +30,152 @@ class Prediction:
     outputs: Tensor
     targets: Tensor | None = None
     mask: Tensor | None = None
-    """False for each example or position whose outputs do not count."""
+    """Zero for each example or position whose outputs do not count, and else its weight."""
     input_masks: tuple[Tensor, ...] = ()
     """(examples, positions), false or zero where an input is padding."""
     class_axis: int | None = None
     """Where the model's conventions put the classes, if they say."""
+    distribution: torch.distributions.Distribution | None = None
+    """What the model returned, if that was no tensor. `outputs` then holds its parameters."""
 
 
-def predict(
-    model: nn.Module, batch: Batch, forward: Forward | None, axes: dict[str, int]
-) -> Prediction:
-    """Run the model by the user's `forward` or by convention, and check what comes back.
+class Predictor:
+    """Runs the model by the user's `forward` or by convention, and learns its habits."""
 
-    `axes` remembers how many axes larger batches gave, to undo a bare `.squeeze()` on one example.
-    """
-    examples = count_examples(batch)
-    input_masks = huggingface.attention_masks(batch) if isinstance(batch, Mapping) else ()
-    if forward is not None:
-        prediction = _read_result(forward(model, batch))
-    elif isinstance(batch, Mapping):
-        prediction = _predict_mapping(model, batch)
-    else:
-        inputs, *rest = batch if isinstance(batch, list | tuple) else [batch]
-        prediction = Prediction(_logits(_call(model, inputs)), *rest[:1])
+    def __init__(self, model: nn.Module, forward: Forward | None) -> None:
+        self._model = model
+        self._forward = forward
+        self._axes: dict[str, int] = {}
+        self._takes_keywords = False
 
-    restored = {}
-    for role in _ROLES:
-        if isinstance(value := getattr(prediction, role), Tensor):
-            if examples > 1:
-                axes[role] = value.ndim
-            elif axes.get(role) == value.ndim + 1:
-                restored[role] = value.unsqueeze(0)
-    prediction = replace(prediction, input_masks=input_masks, **restored)  # type: ignore[arg-type]
-    _check(prediction, examples)
-    return prediction
+    def __call__(self, batch: Batch, examples: int | None) -> Prediction:
+        """What comes back, unchecked. The number of examples of a whole batch is not known."""
+        if self._forward is not None:
+            prediction = _read_result(self._forward(self._model, batch))
+        elif isinstance(batch, Mapping):
+            prediction = self._predict_mapping(batch)
+        elif is_sequence(batch):
+            prediction = self._predict_pair(*batch[:2])
+        else:
+            prediction = self._predict_pair(batch)
+        inputs = batch[0] if is_sequence(batch) else batch
+        if isinstance(inputs, Mapping):
+            prediction = replace(prediction, input_masks=huggingface.attention_masks(inputs))
+        return self._unsqueezed(prediction, examples)
+
+    @property
+    def knows_axes(self) -> bool:
+        """Whether it has seen several examples, and so can undo a `.squeeze()` on one."""
+        return bool(self._axes)
+
+    def _predict_mapping(self, batch: Mapping[str, Any]) -> Prediction:
+        model = self._model
+        outputs = _logits(_call(model, **huggingface.model_inputs(model, batch)))
+        targets, mask = huggingface.targets_and_mask(model, batch, outputs)
+        return Prediction(outputs, targets, mask, class_axis=2 if outputs.ndim == 3 else None)
+
+    def _predict_pair(self, inputs: Any, targets: Any = None) -> Prediction:
+        if (is_array(inputs) and not isinstance(inputs, Tensor)) or inputs is None:
+            raise BadTypeError(
+                f"The model's input in a batch is of type {type(inputs).__name__}. Convert the "
+                "data with torch.as_tensor, or pass a `forward=` that does."
+            )
+        if not isinstance(inputs, Mapping):
+            return Prediction(_logits(_call(self._model, inputs)), targets)
+        if not self._takes_keywords:
+            # No signature tells: a wrapper takes anything, and `forward(x)` may read `x["x"]`.
+            try:
+                return Prediction(_logits(_call(self._model, inputs)), targets)
+            except Exception as error:
+                if isinstance(error, torch.OutOfMemoryError) or _misfit(self._model, **inputs):
+                    raise
+                self._takes_keywords = True
+                return self._predict_pair(inputs, targets)
+        return self._predict_mapping(inputs if targets is None else {**inputs, "labels": targets})
+
+    def _unsqueezed(self, prediction: Prediction, examples: int | None) -> Prediction:
+        """Undoes a bare `.squeeze()` on one example, from the axes that larger batches gave."""
+        restored: dict[str, Any] = {}
+        for role in _ROLES:
+            if isinstance(value := getattr(prediction, role), Tensor):
+                if examples in (1, None) and self._axes.get(role) == value.ndim + 1:
+                    restored[role] = value.unsqueeze(0)
+                elif examples != 1:
+                    self._axes[role] = value.ndim
+        return replace(prediction, **restored) if restored else prediction
 
 
 def _read_result(result: Any) -> Prediction:
     if not isinstance(result, tuple | list) or len(result) not in (2, 3):
-        raise TypeError(
+        raise BadTypeError(
             "`forward` must return (outputs, targets) or (outputs, targets, mask), but returned "
             f"{type(result).__name__}. Without labels, return (outputs, None)."
         )
     return Prediction(_logits(result[0]), *result[1:])
 
 
-def _predict_mapping(model: nn.Module, batch: Mapping[str, Any]) -> Prediction:
-    outputs = _logits(_call(model, **huggingface.model_inputs(model, batch)))
-    targets, mask = huggingface.targets_and_mask(model, batch, outputs)
-    return Prediction(outputs, targets, mask, class_axis=2 if outputs.ndim == 3 else None)
+def _misfit(model: nn.Module, /, *args: Any, **kwargs: Any) -> TypeError | None:
+    try:
+        inspect.signature(model.forward).bind(*args, **kwargs)
+    except TypeError as mismatch:
+        return mismatch
+    return None
 
 
 def _call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     try:
         return model(*args, **kwargs)
     except TypeError as error:
-        try:
-            inspect.signature(model.forward).bind(*args, **kwargs)
-        except TypeError as mismatch:
-            raise TypeError(
-                f"The batch does not fit the arguments of {type(model).__name__} ({mismatch}). "
-                + _FORWARD_REMEDY
-            ) from error
-        raise
+        if isinstance(error, LimpetError) or not (mismatch := _misfit(model, *args, **kwargs)):
+            raise
+        raise BadTypeError(
+            f"The batch does not fit the arguments of {type(model).__name__} ({mismatch}). "
+            + _FORWARD_REMEDY
+        ) from error
 
 
 def _logits(result: Any) -> Tensor:
     outputs = result.get("logits") if isinstance(result, Mapping) else result
     outputs = getattr(outputs, "logits", outputs)
     if not isinstance(outputs, Tensor):
-        raise TypeError(
+        raise BadTypeError(
             f"The model returned {type(result).__name__}, which is no tensor and has no `.logits`. "
             + _FORWARD_REMEDY
         )
     return outputs
 
 
-def _check(prediction: Prediction, examples: int) -> None:
+def check_prediction(prediction: Prediction, examples: int | None, why_whole: str = "") -> None:
+    """Each role must have a row for each example. In a whole batch, the outputs count those."""
     if prediction.outputs.ndim == 0:
-        raise ValueError(
+        raise BadValueError(
             "The model returned one number for the whole batch, probably its loss, but curvature "
-            "is measured from each example's outputs. " + _FORWARD_REMEDY
+            f"is measured from each example's outputs. {_FORWARD_REMEDY} For each example's own "
+            'loss, as `reduction="none"` gives it, that is `limpet.Loss()`.'
         )
     for role in _ROLES:
         value = getattr(prediction, role)
         if value is not None and not isinstance(value, Tensor):
-            raise TypeError(
-                f"The {role} must be a tensor, but found {type(value).__name__}. " + _FORWARD_REMEDY
+            raise BadTypeError(
+                f"The {role} must be a tensor, but found {type(value).__name__}. Make it a tensor "
+                "in the batch or in `forward=`."
             )
-        if value is not None and value.shape[:1] != (examples,):
-            raise ValueError(
-                f"A batch of {examples} examples gave {role} of shape {tuple(value.shape)}. "
-                "limpet cuts batches into slices, so everything must be computed from the batch "
-                "that it is given, and no .squeeze() may drop the first axis. " + _FORWARD_REMEDY
+        if value is None or value.shape[:1] == (examples or len(prediction.outputs),):
+            continue
+        if examples is None:
+            raise BadValueError(
+                f"The outputs have shape {tuple(prediction.outputs.shape)} and the {role} "
+                f"{tuple(value.shape)}, but both must have the examples on their first axis. The "
+                f"batch was taken whole, since {why_whole}."
             )
+        raise BadValueError(
+            f"A batch of {examples} examples gave {role} of shape {tuple(value.shape)}. limpet "
+            "cuts batches into slices, so everything must be computed from the batch that it is "
+            f"given, and no .squeeze() may drop the first axis. {_FORWARD_REMEDY} If the batch's "
+            "first axis holds no examples, pass `whole_batches=True`."
+        )
     if not prediction.outputs.is_floating_point():
-        raise TypeError(
+        raise BadTypeError(
             f"The outputs have dtype {prediction.outputs.dtype}. Return logits or real-valued "
             "predictions, not predicted labels."
         )

@@ -1,11 +1,12 @@
 """A uniform subset of a stream of batches, drawn in one pass and in flat memory."""
 
+from dataclasses import replace
 from itertools import chain
 
 import torch
 from torch import Tensor
 
-from limpet.data.batches import Batch, can_join, count_examples, join, take
+from limpet.data.batches import Batch, Whole, can_join, count_examples, join, take
 from limpet.support.processes import Processes
 
 
@@ -13,9 +14,12 @@ class Reservoir:
     """Gives each example a random key and keeps those with the smallest keys.
 
     That is a uniform draw without replacement, however the stream is sorted or cut into batches.
+    A whole batch stays as long as one of its examples does. With `by_batch`, its examples share
+    one key, so that few such batches are kept, and the last of them may take the count past `size`.
     """
 
-    def __init__(self, size: int, generator: torch.Generator) -> None:
+    def __init__(self, size: int, generator: torch.Generator, *, by_batch: bool = False) -> None:
+        self._by_batch = by_batch
         self._size = size
         self._generator = generator
         self._pieces: list[tuple[Tensor, Batch]] = []
@@ -27,7 +31,8 @@ class Reservoir:
         count = count_examples(batch)
         self._largest_batch = max(self._largest_batch, count)
         keys = torch.rand(count, generator=self._generator, dtype=torch.float64, device="cpu")
-        self._keep(keys, batch)
+        shared = self._by_batch and isinstance(batch, Whole)
+        self._keep(keys[:1].expand(count) if shared else keys, batch)
         if self._held > 2 * self._size:
             self._prune()
 
@@ -50,7 +55,7 @@ class Reservoir:
     def _keep(self, keys: Tensor, batch: Batch) -> None:
         chosen = (keys <= self._largest_key).nonzero().flatten()
         if len(chosen):
-            self._pieces.append((keys[chosen], take(batch, chosen)))
+            self._pieces.append((keys[chosen], _choose(batch, chosen)))
             self._held += len(chosen)
 
     def _prune(self) -> None:
@@ -63,3 +68,9 @@ class Reservoir:
         self._largest_key = largest_key
         for keys, piece in pieces:
             self._keep(keys, piece)
+
+
+def _choose(batch: Batch, examples: Tensor) -> Batch:
+    if isinstance(batch, Whole):
+        return replace(batch, rows=batch.rows[examples])
+    return take(batch, examples)

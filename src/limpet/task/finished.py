@@ -8,15 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from limpet.data.batches import Batch, count_examples, tensors, to_device
-from limpet.data.predictions import Forward, Prediction, predict
+from limpet.data.batches import Batch, Whole, count_examples, is_empty
+from limpet.data.predictions import Forward, Prediction
 from limpet.data.subsets import Reservoir
+from limpet.errors import BadTypeError, BadValueError
 from limpet.likelihoods import Categorical, Distribution, Likelihood
-from limpet.support.precision import agreement_tolerance
+from limpet.support.arguments import check_choice
 from limpet.support.processes import Key, Processes
 from limpet.support.progress import Progress
-from limpet.task.independence import check_independence
+from limpet.task.cutting import Cutting
+from limpet.task.independence import Independence
 from limpet.task.isolation import isolated
+from limpet.task.running import Runner
 from limpet.weights.parameters import unwrap
 
 
@@ -35,16 +38,21 @@ class Task:
     """The data loader's own, with which a shuffled pass can be replayed."""
     processes: Processes
     """`source` is this process's shard. Estimators add up their sums over all of them."""
+    _runner: Runner
+    _cutting: Cutting
+    _checks: "_Checks"
+    whole_batches: bool = False
+    """The examples of a batch may be coupled on purpose."""
     widened: bool = False
     """Half-precision inputs become float32, because the model has."""
     progress: Progress = field(default_factory=Progress)
-    _independence_checked: bool = False
     _anything_counted: bool = False
-    _writes_to_batch: bool | None = None
-    _axes: dict[str, int] = field(default_factory=dict)
 
     def batches(self) -> Iterator[tuple[Batch, int]]:
-        """Each batch that has examples, with their number. No examples at all is an error."""
+        """Each batch that has examples, with their number. No examples at all is an error.
+
+        A whole batch is run to count its examples, and its first `distribution` is that run's.
+        """
         total = None
         if isinstance(self.source, Sized):
             with suppress(TypeError):  # a DataLoader over a stream has no length after all
@@ -52,14 +60,27 @@ class Task:
         found = False
         for number, batch in enumerate(() if self.source is None else self.source, start=1):
             self.progress.start_batch(number, total)
+            if is_empty(batch):
+                continue
+            batch = self._cutting.prepare(batch, widened=self.widened)
             if examples := count_examples(batch):
                 found = True
+                self._checks.batch = batch
                 yield batch, examples
+                self._checks.independence.settle()
+                if self._checks.independence.saw_only_single_examples:
+                    self._check_pair()
+                self._checks.batch = None
+            self._runner.forget()
         if not any(self.processes.gather(found)):
-            raise ValueError(
+            raise BadValueError(
                 "There is no data: `batches` gave no examples. If it is a generator, it may have "
                 "been used up; pass a new one, a list or a DataLoader."
             )
+
+    def is_whole(self, batch: Batch) -> bool:
+        """Whether a batch from `batches` must not be cut. `batch.rows` then are its examples."""
+        return isinstance(batch, Whole)
 
     def subset(self, max_examples: int | None) -> "Task":
         """The task on examples drawn uniformly without replacement, or on all of them."""
@@ -76,44 +97,48 @@ class Task:
 
     def distribution(self, batch: Batch) -> Distribution:
         """Run the model on a batch."""
-        distribution = self.likelihood.bind(self._predict(batch))
+        try:
+            distribution = self._bind(self._runner.predict(batch, widened=self.widened))
+        except Exception:
+            if not self.is_whole(batch) and count_examples(batch) == 1:
+                self._check_pair()  # scores against the batch leave one example a single logit
+            raise
         if not distribution.outputs.requires_grad:
             raise cut_off_error()
-        if not self._independence_checked and distribution.counted.any():
-            self._anything_counted = True
-            if len(distribution.outputs) > 1:
-                self._independence_checked = True
-                self._check_independence(batch, distribution)
+        self._anything_counted = self._anything_counted or bool(distribution.counted.any())
+        if not self.is_whole(batch):
+            self._checks.independence.observe(batch, distribution, self._bind, widened=self.widened)
+            if self._checks.batch is None:
+                self._checks.independence.settle()
         return distribution
 
     def require_counted_targets(self) -> None:
         if not any(self.processes.gather(self._anything_counted)):
-            raise ValueError(
+            raise BadValueError(
                 "Every target is ignored or masked, so there is nothing to measure. Check the "
                 "labels, `ignore_index` and the mask."
             )
 
-    def _predict(self, batch: Batch) -> Prediction:
-        """Examples are run more than once, so a model that writes to its input gets a copy."""
-        device = next(self.model.parameters()).device
-        copy = self._writes_to_batch is not False
-        moved = to_device(batch, device, copy=copy, widened=self.widened)
-        versions = [(tensor, tensor._version) for tensor in tensors(moved)]
-        prediction = predict(self.model, moved, self.forward, self._axes)
-        written = any(tensor._version != version for tensor, version in versions)
-        self._writes_to_batch = self._writes_to_batch or written
-        return prediction
+    def _bind(self, prediction: Prediction) -> Distribution:
+        return self.likelihood.bind(prediction)
 
-    def _check_independence(self, batch: Batch, together: Distribution) -> None:
-        dtypes = {together.outputs.dtype} | {value.dtype for value in self.parameters.values()}
-        tolerance = max(map(agreement_tolerance, dtypes))
-        check_independence(
-            lambda part: self.likelihood.bind(self._predict(part)), batch, together, tolerance
-        )
+    def _check_pair(self) -> None:
+        batch = self._checks.batch
+        if batch is not None and not self.is_whole(batch) and count_examples(batch) > 1:
+            self._checks.independence.check_pair(batch, self._bind, widened=self.widened)
+
+
+@dataclass
+class _Checks:
+    """Shared by a task and its subsets."""
+
+    independence: Independence
+    batch: Batch | None = None
+    """The one that is being measured."""
 
 
 def cut_off_error() -> ValueError:
-    return ValueError(
+    return BadValueError(
         "The outputs are cut off from the autograd graph: they depend on none of the parameters "
         "to measure. Remove .detach() or torch.no_grad() from the forward pass, check "
         "`parameters=`, and in `forward=` use the model that it is given."
@@ -137,28 +162,30 @@ def open_task(
     forward: Forward | None,
     optimizer: Any,
     generator: torch.Generator | None,
+    whole_batches: bool = False,
 ) -> Iterator[Task]:
     """Check the user's arguments, and keep the model isolated while the task is open."""
     if _is_one_batch(batches) or not isinstance(batches, Iterable | None):
-        raise TypeError(
+        raise BadTypeError(
             f"`batches` must be an iterable of batches, but got a {type(batches).__name__}. "
             "Pass a DataLoader, or put a single batch in a list."
         )
     if not isinstance(likelihood, Likelihood | None):
-        raise TypeError(
+        raise BadTypeError(
             "`likelihood` must be limpet.Categorical(), limpet.Bernoulli() or limpet.Gaussian(), "
             f"but got {likelihood!r}."
         )
     if forward is not None and not callable(forward):
-        raise TypeError(f"`forward` must be a function of (model, batch), but got {forward!r}.")
+        raise BadTypeError(f"`forward` must be a function of (model, batch), but got {forward!r}.")
     if not isinstance(generator, torch.Generator | None):
-        raise TypeError(f"`generator` must be a torch.Generator, but got {generator!r}.")
+        raise BadTypeError(f"`generator` must be a torch.Generator, but got {generator!r}.")
+    check_choice("whole_batches", whole_batches, [False, True])
 
     generators = [
         getattr(o, "generator", None) for o in (batches, getattr(batches, "sampler", None))
     ]
     model = unwrap(model)
-    with isolated(model, parameters.values()):
+    with isolated(model, parameters.values(), whole_batches=whole_batches):
         device = "cpu" if generator is None else generator.device
         # Processes that were seeded alike must still draw independently.
         seeds = torch.randint(2**62, (processes.size,), generator=generator, device=device)
@@ -167,6 +194,7 @@ def open_task(
             | {"the likelihood": repr(likelihood or Categorical())},
             "They must hold copies of one model, as under DistributedDataParallel.",
         )
+        runner = Runner(model, forward)
         task = Task(
             model,
             parameters,
@@ -178,9 +206,14 @@ def open_task(
             one_shot=isinstance(batches, Iterator),
             loader_generators=[g for g in generators if isinstance(g, torch.Generator)],
             processes=processes,
+            _runner=runner,
+            _cutting=Cutting(runner, whole_batches=whole_batches),
+            _checks=_Checks(Independence(runner)),
+            whole_batches=whole_batches,
             progress=Progress(shown=processes.rank == 0),
         )
         try:
             yield task
+            task._checks.independence.settle()
         finally:
             task.progress.close()

@@ -1,65 +1,230 @@
-"""Checking that an example's outputs do not depend on the rest of its batch."""
+"""Checking that an example's outputs do not depend on the rest of its batch.
+
+A few *witnesses* of a chunk are run again in other company. Nearly always they give the same
+outputs, and that is all. If not, more runs tell coupling from padding, noise and rounding.
+"""
 
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from limpet.data.batches import Batch, take
+from limpet.data.batches import Batch, count_examples, take
+from limpet.data.predictions import Prediction
+from limpet.errors import LimpetError, UnsupportedError
 from limpet.likelihoods import Distribution
+from limpet.support.precision import agreement_tolerance, widen
+from limpet.task.running import Runner
 
 # Far above float32's rounding, though TensorFloat or a cast inside the model can exceed it.
 _SUSPECT_GAP = 1e-4
+_MOST_WITNESSES = 32
+_MOST_NUMBERS_KEPT = 4096
+# An example with this many tokens meets every expert, and so shows an overflow of any.
+_MANY_POSITIONS = 32
+_NOISY_RUNS, _DEVIATIONS = 8, 3
+_CHANGES = "an example's outputs change when its neighbours do"
 _ADVICE = (
-    "Look for batch statistics, or for a sequence layer that reads the first axis as time "
-    "(batch_first=False)."
+    "If that is meant, as with in-batch negatives or an expert's capacity, pass "
+    "`whole_batches=True`. If not, look for batch statistics, or for a sequence layer that reads "
+    "the first axis as time (batch_first=False)."
 )
 
+Bind = Callable[[Prediction], Distribution]
 
-def check_independence(
-    run: Callable[[Batch], Distribution], batch: Batch, together: Distribution, tolerance: float
-) -> None:
-    """An example must give the same outputs alone as it did in its batch.
 
-    A relative gap above `tolerance` is an error. A smaller one is a warning if other neighbours
-    cause it too, in a batch of the same size, where rounding stays as it was.
-    """
-    outputs = together.counted_outputs()
+@dataclass(frozen=True)
+class _Witnesses:
+    chunk: Batch
+    places: list[int]
+    shape: torch.Size
+    """Of one example's outputs in the chunk."""
+    numbers: Tensor
+    """Some of their outputs there."""
+    widened: bool
+    bind: Bind
 
-    def gap(part: Batch, place: int, expected: Tensor) -> float:
-        actual = run(part).counted_outputs()[place].nan_to_num(0, 0, 0)
-        if actual.shape != expected.shape:  # the model trims each batch's padding
-            return 0.0
-        return float((actual - expected).abs().max() / (1 + expected.abs().max()))
 
-    for example in _telling_examples(together):
-        expected = outputs[example].nan_to_num(0, 0, 0)
-        alone = gap(take(batch, slice(example, example + 1)), 0, expected)
-        if alone <= min(tolerance, _SUSPECT_GAP):
-            continue
-        # A model that draws noise differs from itself, which says nothing of coupling.
-        noise = gap(batch, example, expected)
-        if noise <= tolerance < alone:
-            raise ValueError(
-                "The model couples the examples of a batch: an example's outputs change when it "
-                f"is run alone, so it has no gradient of its own. {_ADVICE}"
-            )
-        if noise > _SUSPECT_GAP / 100:
-            continue
-        copies = take(batch, torch.full((len(outputs),), example, device="cpu"))
-        if gap(copies, example, expected) > _SUSPECT_GAP:
-            warnings.warn(
-                "The model probably couples the examples of a batch, and then its curvature is "
-                f"wrong: an example's outputs change by {alone:.1e} of their size when it is run "
-                f"alone. {_ADVICE} If it routes tokens at low precision, this may be rounding.",
-                stacklevel=2,
-            )
+class Independence:
+    """Checks each chunk that is the largest so far, and every chunk of a model that routes."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._largest = 0
+        self._waiting: list[_Witnesses] = []
+        self._rounding = _SUSPECT_GAP
+        self._finished = False
+
+    @property
+    def saw_only_single_examples(self) -> bool:
+        return self._largest == 1
+
+    def observe(self, chunk: Batch, together: Distribution, bind: Bind, *, widened: bool) -> None:
+        """A larger chunk often follows, so the check may wait for `settle`."""
+        size, routes = len(together.outputs), self._runner.habits.routes
+        if self._finished or (size <= self._largest and not routes):
             return
+        counted = together.counted.any(1).nonzero().flatten().tolist()
+        if counted:
+            self._largest = max(size, self._largest)
+        if counted and size > 1:
+            thorough = routes and together.counted.shape[1] < _MANY_POSITIONS
+            outputs = together.prediction.outputs.detach()
+            self._waiting = [
+                _Witnesses(chunk, group, outputs.shape[1:], _some(outputs)[group], widened, bind)
+                for group in _groups(counted, thorough)
+            ]
+            if routes:
+                self.settle()
+
+    def check_pair(self, batch: Batch, bind: Bind, *, widened: bool) -> None:
+        """For a batch that is measured one example at a time."""
+        pair = take(batch, slice(2))
+        self._largest = 2
+        with self._runner.aside():
+            outputs = self._runner.predict(pair, widened=widened).outputs.detach()
+        shape, numbers = outputs.shape[1:], _some(outputs).clone()
+        del outputs
+        self._waiting = [_Witnesses(pair, [n], shape, numbers[[n]], widened, bind) for n in (1, 0)]
+        self.settle()
+
+    def settle(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for witnesses in waiting:
+            with self._runner.aside():
+                inquiry = _Inquiry(self._runner, witnesses)
+                gap = 0.0 if self._finished else inquiry.first_gap()
+                if gap > min(self._rounding, inquiry.tolerance):
+                    self._finished = not inquiry.is_rounding()
+                    self._rounding = max(self._rounding, min(2 * gap, inquiry.tolerance))
 
 
-def _telling_examples(distribution: Distribution) -> list[int]:
-    """Coupling may run one way only, so one example with neighbours on both sides, or both ends."""
-    counted = distribution.counted.any(1).nonzero().flatten().tolist()
-    inner = [example for example in counted if 0 < example < len(distribution.outputs) - 1]
-    return inner[-1:] or counted
+def _groups(counted: list[int], thorough: bool) -> list[list[int]]:
+    """Last first: those meet a full expert, and coupling may run in either direction."""
+    backwards = counted[::-1]
+    if thorough or len(counted) <= 2:
+        return [group for group in (backwards[::2], backwards[1::2]) if group]
+    return [backwards[: max(2, min(len(counted) // 8, _MOST_WITNESSES))]]
+
+
+def _some(outputs: Tensor) -> Tensor:
+    numbers = outputs.reshape(len(outputs), -1)
+    return numbers[:, :: numbers.shape[1] // _MOST_NUMBERS_KEPT | 1]
+
+
+def _gap(actual: Tensor, expected: Tensor) -> float:
+    """The largest of any example, relative to that example's outputs."""
+    actual, expected = (
+        widen(v).nan_to_num(0, 0, 0).reshape(len(v), -1) for v in (actual, expected)
+    )
+    return float(((actual - expected).abs().amax(1) / (1 + expected.abs().amax(1))).max())
+
+
+def _coupled(evidence: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"The model couples the examples of a batch: {evidence}, so an example has no gradient of "
+        f"its own. {_ADVICE}"
+    )
+
+
+class _Inquiry:
+    """Why some witnesses give other outputs in other company."""
+
+    def __init__(self, runner: Runner, witnesses: _Witnesses) -> None:
+        self._runner = runner
+        self._witnesses = witnesses
+        self._places = witnesses.places
+        self._everyone = list(range(count_examples(witnesses.chunk)))
+        self._company = witnesses.places
+        self.tolerance = max(map(agreement_tolerance, runner.habits.dtypes or [torch.float32]))
+
+    def first_gap(self) -> float:
+        try:
+            outputs = self._predict(self._places).outputs
+        except (LimpetError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise _coupled(f"it fails on fewer of them ({error})") from error
+        if outputs.shape[1:] != self._witnesses.shape:
+            # A model that trims padding gives the old shape again once all the examples are there.
+            self._company = self._places + self._everyone
+            outputs = self._predict(self._company).outputs[: len(self._places)]
+            if outputs.shape[1:] != self._witnesses.shape:
+                raise _coupled("each has more outputs in a larger batch")
+        return _gap(_some(outputs), self._witnesses.numbers)
+
+    def is_rounding(self) -> bool:
+        """Coupling is refused. After noise or a warning, further checks would say nothing new."""
+        expected = self._in_chunk()
+        if _gap(self._in_chunk(), expected) > _SUSPECT_GAP / 100:
+            self._look_behind_noise()
+            return False
+        gaps = list(map(_gap, self._apart().split(1), expected.split(1)))
+        gap = max(gaps)
+        # In half precision, a kernel for another size of batch can leave a gap of any size.
+        if gap > self.tolerance and self.tolerance < agreement_tolerance(torch.bfloat16):
+            raise _coupled(_CHANGES)
+        suspects = [n for n, each in enumerate(gaps) if each > _SUSPECT_GAP]
+        for witness in sorted(suspects, key=gaps.__getitem__)[-2:]:
+            place, own = self._places[witness], expected[witness][None]
+            copies = self._counted([place] * len(self._everyone))  # at one size, rounding stays
+            if copies.shape[1:] != own.shape[1:]:
+                continue
+            if gap > self.tolerance and (_gap(copies, own) > self.tolerance or self._counts(place)):
+                raise _coupled(_CHANGES)
+            if _gap(copies[place][None], own) > _SUSPECT_GAP:
+                warnings.warn(
+                    "The model probably couples the examples of a batch, and then its curvature "
+                    f"is wrong: {_CHANGES}, by {gap:.1e} of their size. {_ADVICE} If it routes "
+                    "tokens at low precision, this may be rounding.",
+                    stacklevel=2,
+                )
+                return False
+        return True
+
+    def _counts(self, place: int) -> bool:
+        """Whether the outputs follow the size of the batch, as a mean over it does."""
+        two, four = (self._counted([place] * size)[:1] for size in (2, 4))
+        return two.shape != four.shape or _gap(four, two) > self.tolerance
+
+    def _look_behind_noise(self) -> None:
+        """First with the same noise, if torch's stream holds it, and then on average."""
+        place = self._places[0]
+        same_size = (self._everyone, self._everyone, [place] * len(self._everyone))
+        (first, state), (again, _), (copies, copies_state) = map(self._replayed, same_size)
+        is_same_noise = torch.equal(first, again) and torch.equal(state, copies_state)
+        comparable = is_same_noise and copies.shape == first.shape
+        coupled = comparable and _gap(copies[place][None], first[place][None]) > self.tolerance
+        (spread, mean), (other_spread, other_mean) = (
+            torch.std_mean(torch.stack([_some(run()).double() for _ in range(_NOISY_RUNS)]), dim=0)
+            for run in (self._in_chunk, self._apart)
+        )
+        beyond_noise = (mean - other_mean).norm() > _DEVIATIONS * spread.hypot(other_spread).norm()
+        if coupled or (beyond_noise and _gap(other_mean, mean) > self.tolerance):
+            raise _coupled(f"beneath its noise, {_CHANGES}")
+
+    def _replayed(self, examples: list[int]) -> tuple[Tensor, Tensor]:
+        """The outputs from the random stream as it is, and how far they moved it."""
+        with self._runner.aside():
+            return self._counted(examples), torch.get_rng_state()
+
+    def _in_chunk(self) -> Tensor:
+        return self._counted(self._everyone)[self._places]
+
+    def _apart(self) -> Tensor:
+        return self._counted(self._company)[: len(self._places)]
+
+    def _counted(self, examples: list[int]) -> Tensor:
+        prediction = self._predict(examples)
+        if prediction.distribution is not None:
+            return prediction.outputs.detach().nan_to_num(0, 0, 0)
+        try:
+            return self._witnesses.bind(prediction).counted_outputs().nan_to_num(0, 0, 0)
+        except LimpetError:  # such as the NaN of one example's deviation from itself
+            return prediction.outputs.detach().nan_to_num(0, 0, 0)
+
+    def _predict(self, examples: list[int]) -> Prediction:
+        part = take(self._witnesses.chunk, torch.tensor(examples, device="cpu"))
+        return self._runner.predict(part, widened=self._witnesses.widened)

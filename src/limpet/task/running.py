@@ -1,0 +1,97 @@
+"""Running the model on a batch, as often as need be, without harm to the batch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from limpet.data.batches import Batch, Whole, count_examples, take
+from limpet.data.nesting import tensors, to_device
+from limpet.data.predictions import Forward, Prediction, Predictor, check_prediction
+from limpet.task.habits import Habits
+
+
+class Runner:
+    """The first run is watched, and `habits` says what it showed."""
+
+    def __init__(self, model: nn.Module, forward: Forward | None) -> None:
+        self.model = model
+        self.forward = forward
+        self.habits = Habits()
+        self._watched = False
+        self._predictor = Predictor(model, forward)
+        self._writes_to_batch: bool | None = None
+        self._counted: tuple[Whole, bool, Prediction] | None = None
+
+    def run(self, batch: Batch, examples: int | None, *, widened: bool) -> Prediction:
+        """Unchecked. Examples are run many times, so a model that writes to them gets a copy."""
+        device = next(self.model.parameters()).device
+        moved = to_device(batch, device, copy=self._writes_to_batch is not False, widened=widened)
+        versions = [(tensor, tensor._version) for tensor in tensors(moved)]
+        with nullcontext() if self._watched else self.habits:
+            prediction = self._predictor(moved, examples)
+        self._watched = True
+        written = any(tensor._version != version for tensor, version in versions)
+        self._writes_to_batch = self._writes_to_batch or written
+        return prediction
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """For the runs of a check, which leave the random stream alone and need no graph."""
+        device = next(self.model.parameters()).device
+        with (
+            torch.random.fork_rng([device.index] if device.type == "cuda" else []),
+            torch.set_grad_enabled(bool(self.habits.gradients)),
+        ):
+            yield
+
+    def count(self, batch: Batch, reason: str, *, widened: bool) -> Whole:
+        """Take a batch whole. The run that counts its examples serves its first `predict` too."""
+        prediction = self.run(batch, None, widened=widened)
+        check_prediction(prediction, None, reason)
+        whole = Whole(batch, reason, torch.arange(len(prediction.outputs), device="cpu"))
+        self._counted = whole, widened, prediction
+        return whole
+
+    def peek(self) -> Prediction:
+        """What `count` has just seen."""
+        assert self._counted is not None
+        return self._counted[2]
+
+    def forget(self) -> None:
+        self._counted = None
+
+    def predict(self, batch: Batch, *, widened: bool) -> Prediction:
+        counted, self._counted = self._counted, None
+        if not isinstance(batch, Whole):
+            examples = count_examples(batch)
+            prediction = self.run(batch, examples, widened=widened)
+            if examples == 1 and _may_be_squeezed(prediction) and not self._predictor.knows_axes:
+                self.run(take(batch, torch.zeros(2, dtype=torch.long)), 2, widened=widened)
+                prediction = self.run(batch, 1, widened=widened)
+            check_prediction(prediction, examples)
+            return prediction
+        if counted is not None and counted[:2] == (batch, widened):
+            return counted[2]
+        del counted  # and its graph, before another is built
+        prediction = self.run(batch.content, None, widened=widened)
+        check_prediction(prediction, None, batch.reason)
+        return _only_rows(prediction, batch)
+
+
+def _may_be_squeezed(prediction: Prediction) -> bool:
+    values = (prediction.outputs, prediction.targets, prediction.mask)
+    return any(isinstance(value, torch.Tensor) and value.shape[:1] != (1,) for value in values)
+
+
+def _only_rows(prediction: Prediction, batch: Whole) -> Prediction:
+    """The other rows are masked and not dropped, so that each layer's rows still match them."""
+    outputs, mask = prediction.outputs, prediction.mask
+    if len(batch.rows) == len(outputs):
+        return prediction
+    kept = torch.zeros(len(outputs), dtype=torch.bool, device="cpu").index_fill_(0, batch.rows, 1)
+    if mask is None:
+        return replace(prediction, mask=kept)
+    return replace(prediction, mask=mask * kept.to(mask.device).view(-1, *[1] * (mask.ndim - 1)))
