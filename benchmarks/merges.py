@@ -15,15 +15,20 @@ from torch.nn import functional as F
 
 import limpet
 from limpet.lab.networks.built_in import mlp
-from limpet.state.merging import merge
+from limpet.terms import Kronecker
 
 TASKS = 50
 Term = tuple[Tensor, Tensor]
 
 
 def partial_traces(outputs: Tensor, inputs: Tensor) -> Term:
-    merged_outputs, merged_inputs = merge(outputs[:, None], inputs[:, None])
-    return merged_outputs[0, 0], merged_inputs[0, 0]
+    shapes = {"weight": (outputs.shape[1], inputs.shape[1])}
+    old, new = (
+        Kronecker(shapes, g[None], a[None], merges=True, keeps_sum=False)
+        for g, a in zip(outputs, inputs, strict=True)
+    )
+    merged = old.absorb(new)
+    return merged.output_factor[0], merged.input_factor[0]
 
 
 def _alternating(outputs: Tensor, inputs: Tensor, weights) -> Term:

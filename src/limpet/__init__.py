@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from limpet.likelihoods import Bernoulli, Categorical, Gaussian
     from limpet.penalty import Penalty
     from limpet.weights.adapters import Adapter
+    from limpet.weights.statistics import freeze_statistics
 
 __version__ = "0.1.0"
 
@@ -31,6 +32,7 @@ __all__ = [
     "LimpetError",
     "MemoryAware",
     "Penalty",
+    "freeze_statistics",
     "importance",
 ]
 
@@ -48,6 +50,7 @@ _HOMES = {
     "LimpetError": "errors",
     "MemoryAware": "estimators.memory_aware",
     "Penalty": "penalty",
+    "freeze_statistics": "weights.statistics",
     "importance": "estimators.measuring",
 }
 

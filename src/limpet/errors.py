@@ -67,3 +67,15 @@ class MissingPackageError(LimpetError, ModuleNotFoundError):
 
 class ProcessError(LimpetError, RuntimeError):
     """Another process of the group failed."""
+
+
+class LimpetWarning(UserWarning):
+    """A warning of a kind that can be filtered by its class."""
+
+
+class StatisticsMovedWarning(LimpetWarning):
+    """Batch norm's running statistics have moved since consolidation."""
+
+
+class NotHeldWarning(LimpetWarning):
+    """A weight that an old task depends on has begun to train, and the penalty does not hold it."""

@@ -12,25 +12,29 @@ from torch import Tensor, nn
 import limpet
 from limpet.data.batches import Batch
 from limpet.data.predictions import Forward
-from limpet.estimators.base import Estimator, require_estimator
+from limpet.errors import BadValueError, MismatchError, UnsupportedError
+from limpet.estimators.base import Estimator
 from limpet.estimators.calibration import calibrated
 from limpet.estimators.diagonal_fisher import DiagonalFisher
 from limpet.estimators.measuring import measure
 from limpet.likelihoods import Likelihood
+from limpet.state.anchoring import way_back, with_task
 from limpet.state.description import describe
-from limpet.state.encoding import UnreadableState, decode, encode
 from limpet.state.files import read_state, write_state
-from limpet.state.hold import Hold
-from limpet.state.importances import given_curvature
-from limpet.state.memory import Memory
+from limpet.state.formats import Saved, decode, encode
+from limpet.state.importances import given_anchors, given_curvature
+from limpet.state.matching import Matching
 from limpet.state.preconditioning import Damping
-from limpet.support.arguments import check_choice, check_number
+from limpet.state.settings import Settings
+from limpet.state.state import State
+from limpet.state.watching import Watch
+from limpet.support.arguments import check_number
 from limpet.support.precision import wide_dtype
 from limpet.support.processes import Processes
 from limpet.task import Task, open_task
-from limpet.terms.curvature import Curvature, all_finite
-from limpet.weights.adapters import FindAdapters, adapted_weights, merged, names_to_hold
-from limpet.weights.parameters import named_parameters, require_module, select
+from limpet.terms import Curvature
+from limpet.weights.adapters import Adapted, FindAdapters, adapted_weights, names_to_hold
+from limpet.weights.parameters import require_module, select
 
 _LOAD_REMEDY = "Load it onto the model that it was saved for, and `release` {name!r} there."
 
@@ -83,34 +87,12 @@ class Penalty:
         adapters: FindAdapters | None = None,
     ) -> None:
         require_module(model)
-        require_estimator(estimator)
-        check_choice("anchors", anchors, ["latest", "each"])
-        check_choice("calibrate", calibrate, [False, True])
-        self._merged = bool(estimator.meaning().get("merge"))
-        if self._merged and anchors == "each":
-            raise ValueError(
-                'A merged Kronecker term has a single anchor, so it cannot take anchors="each". '
-                'Use anchors="latest", or merge=False.'
-            )
-        if adapters is not None and not callable(adapters):
-            raise TypeError(
-                "`adapters` must be a function of the model, since adapters come and go, but got "
-                f"a {type(adapters).__name__}. Pass `adapters=lora_adapters`, without calling it."
-            )
-        if adapters is not None and estimator.reads_momentum:
-            raise ValueError(
-                "With `adapters=`, the base weights are measured, and no optimizer has momentum "
-                'for those. Use HessianFree("eigenvector"), or a Fisher.'
-            )
         self._model = model
-        self._adapters = adapters
-        self._estimator = estimator
+        self._settings = Settings(estimator, decay, anchors, calibrate, adapters)
         self.strength = strength
-        self._decay = check_number("decay", decay, most=1)
-        self._anchors = anchors
-        self._calibrate = calibrate
         selection = None if parameters is None else list(select(model, parameters))
-        self._hold = Hold(model, Memory(), selection, {})
+        self._matching = Matching(model, State(), selection)
+        self._watch = Watch()
 
     @property
     def strength(self) -> float:
@@ -129,25 +111,25 @@ class Penalty:
     @property
     def estimator(self) -> Estimator:
         """How the curvature is measured."""
-        return self._estimator
+        return self._settings.estimator
 
     @property
     def tasks(self) -> int:
         """How many tasks have been consolidated."""
-        return self._hold.memory.tasks
+        return self._matching.state.tasks
 
     @property
     def state_bytes(self) -> int:
         """The size of the stored curvature and anchors."""
-        return self._hold.memory.bytes
+        return self._matching.state.bytes
 
     def __call__(self) -> Tensor:
         """The penalty as a scalar to add to the loss. It is zero before the first task."""
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.__call__)()
-        quadratic = self._current().quadratic
-        if self._strength and quadratic.names:
-            return quadratic.value(self._strength, adapted_weights(self._model, self._adapters))
+        matching, adapted = self._looked_over()
+        if self._strength and matching.state.held:
+            return matching.step.value(self._strength, adapted)
         like = next(self._model.parameters(), torch.empty(0))
         return like.new_zeros((), dtype=wide_dtype(like), requires_grad=torch.is_grad_enabled())
 
@@ -160,9 +142,9 @@ class Penalty:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.backward)(scale)
         weight = self._strength * check_number("scale", scale)
-        quadratic = self._current().quadratic
+        matching, adapted = self._looked_over()
         if weight:
-            quadratic.add_to_grads(weight, adapted_weights(self._model, self._adapters))
+            matching.step.add_to_grads(weight, adapted)
         return None
 
     def precondition(self, damping: Damping) -> None:
@@ -180,12 +162,12 @@ class Penalty:
         Reference: Zeng et al., "Continual learning of context-dependent processing in neural
         networks", 2019; Kao et al., "Natural continual learning", 2021.
         """
-        if self._adapters is not None:
-            raise ValueError(
+        if self._settings.adapters is not None:
+            raise UnsupportedError(
                 "Gradients cannot be preconditioned with `adapters=`: the curvature belongs to the "
                 "base weights, and the gradients to the factors. Use `backward`, or `penalty()`."
             )
-        self._current().preconditioner.apply(damping)
+        self._looked_over()[0].preconditioner.apply(damping)
 
     def consolidate(
         self,
@@ -215,9 +197,9 @@ class Penalty:
                 raise. Without it, the call talks to no other process.
         """
         self._consolidate(
-            partial(measure, self._estimator),
+            partial(measure, self.estimator),
             # Scaling the true Fisher to an estimate of its own trace would only add noise.
-            self._calibrate and self._estimator != DiagonalFisher(),
+            self._settings.calibrate and self.estimator != DiagonalFisher(),
             batches,
             Processes(group),
             likelihood=likelihood,
@@ -230,6 +212,7 @@ class Penalty:
         self,
         importances: Mapping[str, Tensor],
         *,
+        anchors: Mapping[str, Tensor] | None = None,
         batches: Iterable[Batch] | None = None,
         likelihood: Likelihood | None = None,
         forward: Forward | None = None,
@@ -237,24 +220,28 @@ class Penalty:
     ) -> None:
         """Consolidate with a diagonal from elsewhere, such as Synaptic Intelligence's.
 
-        The keywords are as in `consolidate`. Only `calibrate=True` needs them.
+        `anchors` are the weights that its task ended with, by name, if those are not the present
+        ones: a `state_dict` will do. The other keywords are as in `consolidate`, and only
+        `calibrate=True` needs them.
         """
-        if self._calibrate and batches is None:
-            raise ValueError(
+        if self._settings.calibrate and batches is None:
+            raise BadValueError(
                 "With calibrate=True, `add` needs the task's data to measure the Fisher's trace. "
                 "Pass `batches=`."
             )
-        selection = self._current().selection
+        matching = self._current()
         with torch.inference_mode(False):
-            curvature = given_curvature(self._model, importances, selection)
-        if not self._calibrate:
-            self._hold = self._with_task(curvature)
-            return None
+            curvature = given_curvature(self._model, importances, matching.selection)
+            if anchors is not None:
+                anchors = given_anchors(self._model, anchors, curvature.names)
+        if not self._settings.calibrate:
+            return self._replace(with_task(matching, self._settings, curvature, given=anchors))
         return self._consolidate(
             lambda _: curvature,
             True,
             batches,
             Processes(),
+            anchors,
             likelihood=likelihood,
             forward=forward,
             optimizer=None,
@@ -263,26 +250,33 @@ class Penalty:
 
     def importance(self) -> dict[str, Tensor]:
         """A copy of the accumulated curvature's diagonal, by parameter name."""
-        hold = self._current()
-        return hold.memory.importance(hold.parameters)
+        matching = self._current()
+        return matching.state.importance(matching.weights)
+
+    def shares(self) -> dict[str, float]:
+        """The penalty's value by parameter name: where the change hurts.
+
+        A weight's share is `strength / 2 · Δᵀ (C Δ)` over its own entries, so the shares add up to
+        `penalty()`. A bias that makes up for its weight's move can have a share below zero.
+        """
+        matching, adapted = self._looked_over()
+        shares = dict.fromkeys(matching.state.shapes, 0.0)
+        with torch.no_grad():
+            for name, doubled in matching.step.doubled(self._strength, adapted):
+                shares[name] += float(doubled) / 2
+        return shares
 
     def release(self, names: Iterable[str]) -> None:
         """Forget what is held for these parameters. A later task may hold them anew."""
         listed = [names] if isinstance(names, str) else list(names)
         with torch.inference_mode(False):
-            self._hold = self._hold.without(listed, anchors=self._anchors, merged=self._merged)
+            matching = self._matching.without(listed, anchors=self._settings.anchors)
+        self._watch.overlook(self._matching.state.shapes.keys() - matching.state.shapes.keys())
+        self._matching = matching
 
     def describe(self) -> str:
         """The estimator and its settings, the tasks, how each parameter is treated, bytes held."""
-        return describe(
-            self._estimator,
-            self._hold.memory,
-            strength=self._strength,
-            decay=self._decay,
-            anchors=self._anchors,
-            calibrate=self._calibrate,
-            adapters=self._adapters is not None,
-        )
+        return describe(self._settings, self._matching.state, self._strength)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state: tensors and one string, so `torch.load(weights_only=True)` works."""
@@ -290,7 +284,8 @@ class Penalty:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace the state with one from `state_dict`, on the terms of `load`."""
-        self._load(lambda: _copied(state) if isinstance(state, Mapping) else state, "The state")
+        with torch.inference_mode(False):
+            self._load(_copied(state) if isinstance(state, Mapping) else state, "The state")
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the state and settings as safetensors. An old file stays whole until replaced."""
@@ -302,14 +297,32 @@ class Penalty:
         A file is refused, and the penalty left as it was, if it is damaged, does not fit the model,
         or has settings that give its curvature another meaning.
         """
-        self._load(partial(read_state, Path(path)), f"The file {path}")
+        with torch.inference_mode(False):
+            self._load(read_state(Path(path)), f"The file {path}")
 
     def __repr__(self) -> str:
-        return f"Penalty({self._estimator!r}, strength={self._strength:g}, tasks={self.tasks})"
+        return f"Penalty({self.estimator!r}, strength={self._strength:g}, tasks={self.tasks})"
 
-    def _current(self) -> Hold:
-        self._hold = self._hold.matched()
-        return self._hold
+    def _current(self) -> Matching:
+        self._matching = self._matching.current()
+        return self._matching
+
+    def _replace(self, matching: Matching) -> None:
+        self._matching = matching
+        self._watch.start(matching)
+
+    def _looked_over(self) -> tuple[Matching, Adapted]:
+        """What a step works on, after a look at all that could make its result wrong."""
+        matching = self._current()
+        held = matching.state.held
+        adapted = adapted_weights(self._model, self._settings.adapters) if held else {}
+        matching.bases.check()
+        self._watch.look(matching, adapted)
+        return matching, adapted
+
+    def _way_back(self) -> list[tuple[Tensor, Tensor]]:
+        """For `Budget`: the parameters that move what is held, with their values at the anchors."""
+        return way_back(*self._looked_over())
 
     def _consolidate(
         self,
@@ -317,74 +330,42 @@ class Penalty:
         calibrate: bool,
         batches: Iterable[Batch] | None,
         processes: Processes,
+        anchors: Mapping[str, Tensor] | None = None,
         **options: Any,
     ) -> None:
         with processes.all_or_none():
             processes.require_same(
-                self._settings() | {"the number of tasks": self.tasks},
+                self._settings.meaning() | {"the number of tasks": self.tasks},
                 "Create, consolidate and load the penalty alike in each.",
             )
             names = self._current().selection
-            if names is None and self._adapters is not None:
-                names = names_to_hold(self._model, self._adapters)
+            if names is None and self._settings.adapters is not None:
+                names = names_to_hold(self._model, self._settings.adapters)
             parameters = select(self._model, names)
             with open_task(self._model, parameters, batches, processes, **options) as task:
                 curvature = calibrated(measure_task, task) if calibrate else measure_task(task)
-            hold = self._with_task(curvature)
-        self._hold = hold
-
-    def _with_task(self, curvature: Curvature) -> Hold:
-        hold = self._current()
-        adapted = adapted_weights(self._model, self._adapters)
-        with torch.inference_mode(False), torch.no_grad():
-            parameters = {
-                name: merged(parameter, adapted)
-                for name, parameter in (named_parameters(self._model) | hold.parameters).items()
-            }
-        for name in curvature.treatments:
-            if not all_finite(parameters[name].detach()):
-                raise ValueError(
-                    f"The parameter {name!r} holds NaN or infinity, so it cannot be an anchor. "
-                    "Training has diverged: lower the learning rate or the strength."
-                )
-        with torch.inference_mode(False), torch.no_grad():
-            memory = hold.memory.after(
-                curvature, parameters, decay=self._decay, anchors=self._anchors, merged=self._merged
-            )
-        return Hold(self._model, memory, hold.selection, {}).matched()
-
-    def _settings(self) -> dict[str, Any]:
-        return {
-            "estimator": type(self._estimator).__name__,
-            **self._estimator.meaning(),
-            "decay": self._decay,
-            "anchors": self._anchors,
-            "calibrate": self._calibrate,
-            **({} if self._adapters is None else {"adapters": True}),
-        }
+            matching = with_task(self._current(), self._settings, curvature, given=anchors)
+        self._replace(matching)
 
     def _encoded(self) -> dict[str, Any]:
         notes = {
             "version": limpet.__version__,
             "strength": self._strength,
-            "estimator": repr(self._estimator),
+            "estimator": repr(self.estimator),
         }
-        return encode(self._hold.renumbered().memory, self._settings(), notes)
+        return encode(Saved(self._matching.renumbered().state, self._settings.meaning()), notes)
 
-    def _load(self, read: Callable[[], Mapping[str, Any]], source: str) -> None:
-        try:
-            with torch.inference_mode(False):
-                memory = decode(read(), self._settings())
-        except UnreadableState as error:
-            raise ValueError(f"{source} {error}") from error
-        selection = self._hold.selection
-        for name in memory.shapes:
-            if selection is not None and name not in selection:
-                raise ValueError(
-                    f"{source} holds {name!r}, which this penalty's `parameters` leave out. "
-                    "Include it, and `release` it after loading if it is not wanted."
-                )
-        self._hold = Hold(self._model, memory, selection, {}).matched(_LOAD_REMEDY)
+    def _load(self, encoded: Any, source: str) -> None:
+        state = decode(encoded, source, self._settings.meaning()).state
+        selection = self._matching.selection
+        if selection is not None and (left_out := [n for n in state.shapes if n not in selection]):
+            raise MismatchError(
+                f"{source} holds {left_out[0]!r}, which this penalty's `parameters` leave out. "
+                "Include it, and `release` it after loading if it is not wanted."
+            )
+        matching = Matching(self._model, state, selection).current(_LOAD_REMEDY)
+        matching.bases.check(whole=True)
+        self._replace(matching)
 
 
 def _copied(state: Mapping[str, Any]) -> dict[str, Any]:

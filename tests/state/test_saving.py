@@ -124,7 +124,7 @@ DAMAGE = {
     "cut off": lambda _, path: path.write_bytes(path.read_bytes()[:-9]),
     "no safetensors file": lambda penalty, path: torch.save(penalty.state_dict(), path),
     "not a limpet penalty": lambda _, path: save_file({"weight": torch.ones(1)}, path),
-    "newer": edited(lambda header, _: header.update(format=2)),
+    "newer": edited(lambda header, _: header.update(format=3)),
     "incomplete": edited(lambda header, _: header.pop("layers")),
     "unexpected tensors": edited(lambda header, _: header["diagonals"].pop()),
     "missing": edited(lambda _, tensors: tensors.pop("diagonal/3.bias/anchor")),

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
+from limpet.errors import BadTypeError
 from limpet.support.arguments import check_count
 from limpet.task import Task
 from limpet.terms.curvature import Curvature
@@ -36,7 +37,7 @@ class Estimator(ABC):
 
 def require_estimator(estimator: Any) -> None:
     if not isinstance(estimator, Estimator):
-        raise TypeError(
+        raise BadTypeError(
             f"`estimator` must be an instance such as limpet.DiagonalFisher(), but got "
             f"{estimator!r}."
         )

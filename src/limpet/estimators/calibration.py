@@ -8,6 +8,7 @@ import torch
 
 from limpet.data.batches import Batch, take
 from limpet.data.subsets import Reservoir
+from limpet.errors import DegenerateError
 from limpet.estimators.diagonal_fisher import DiagonalFisher
 from limpet.task import Task
 from limpet.terms.curvature import Curvature
@@ -50,7 +51,7 @@ def calibrated(measure: Callable[[Task], Curvature], task: Task) -> Curvature:
     fisher = DiagonalFisher(kind).estimate(subset)
     own, wanted = task.processes.gather((curvature.trace(), fisher.trace()))[0]
     if not (own > 0 and 0 < wanted < float("inf")):
-        raise ValueError(
+        raise DegenerateError(
             f"The curvature cannot be calibrated: its trace is {own:g} and the Fisher's is "
             f"{wanted:g}. Check the model and the data, or pass calibrate=False."
         )

@@ -55,7 +55,7 @@ class DiagonalFisher(Estimator):
             return self._estimate_batched(task, sums)
         tally = accumulate(task, self.kind, sums)
         summary = summarise(tally.examples, task)
-        return Curvature(sums.means(task, tally.examples), tally.treatments, summary)
+        return Curvature.of_diagonals(sums.means(task, tally.examples), summary, tally.treatments)
 
     def _estimate_batched(self, task: Task, sums: DiagonalSums) -> Curvature:
         examples = groups = 0
@@ -66,7 +66,7 @@ class DiagonalFisher(Estimator):
         examples, groups = sum(task.processes.gather(examples)), sum(task.processes.gather(groups))
         means = sums.means(task, groups)
         treatments = dict.fromkeys(means, "each group's gradient, by autograd")
-        return Curvature(means, treatments, summarise(examples, task))
+        return Curvature.of_diagonals(means, summarise(examples, task), treatments)
 
     def describe(self) -> str:
         examples = describe_examples(self.max_examples)

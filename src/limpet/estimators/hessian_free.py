@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from limpet.errors import BadValueError
 from limpet.estimators.base import Estimator, describe_examples, summarise
 from limpet.estimators.momentum import read_momentum
 from limpet.gradients.hessian import Vector, hessian_product, in_full_precision
@@ -71,11 +72,12 @@ class HessianFree(Estimator):
             with in_full_precision(task) as wide_task:
                 product, summary = self._power_iteration(wide_task)
         diagonals = {name: product[name].abs_() for name in task.parameters if name in product}
-        return Curvature(diagonals, dict.fromkeys(diagonals, "|H v|, by double backward"), summary)
+        treatments = dict.fromkeys(diagonals, "|H v|, by double backward")
+        return Curvature.of_diagonals(diagonals, summary, treatments)
 
     def _power_iteration(self, task: Task) -> tuple[Vector, str]:
         if task.one_shot and self.max_examples is None:
-            raise ValueError(
+            raise BadValueError(
                 "Power iteration reads the data many times, but `batches` can be read only once. "
                 "Pass a list or a DataLoader, or set `max_examples` so that a subset is kept."
             )
@@ -144,7 +146,7 @@ class _SameData:
         product, examples, loss = hessian_product(self._task, vector)
         first_examples, first_loss = self._first = self._first or (examples, loss)
         if examples != first_examples or abs(loss - first_loss) > self._tolerance * abs(loss):
-            raise ValueError(
+            raise BadValueError(
                 "`batches` gave different examples on a second pass, and power iteration needs "
                 "the same ones every time. Set `max_examples` so that a fixed subset is kept."
             )

@@ -27,7 +27,9 @@ class Identity(Estimator):
             name: torch.ones(parameter.shape, dtype=wide_dtype(parameter), device=parameter.device)
             for name, parameter in task.parameters.items()
         }
-        return Curvature(ones, dict.fromkeys(ones, "one for every weight"), "no data read")
+        return Curvature.of_diagonals(
+            ones, "no data read", dict.fromkeys(ones, "one for every weight")
+        )
 
     def describe(self) -> str:
         return "Identity curvature: a plain L2 pull that holds every weight equally, without data."

@@ -1,6 +1,6 @@
 """The Kronecker-factored Fisher information."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from limpet.estimators.base import LABELS_OF_KIND, Estimator, describe_examples, summarise
@@ -8,7 +8,7 @@ from limpet.gradients.engine import accumulate
 from limpet.gradients.kronecker_sums import KroneckerSums
 from limpet.support.arguments import check_choice
 from limpet.task import Task
-from limpet.terms.curvature import Curvature
+from limpet.terms import Curvature, Diagonal
 
 MERGE_IN_WORDS = (
     "After each task the terms are merged into one that has the partial traces of their sum."
@@ -58,12 +58,12 @@ class KroneckerFisher(Estimator):
             else f"Kronecker factors; {treatment}"
             for name, treatment in tally.treatments.items()
         }
-        return Curvature(
-            sums.diagonal.means(task, tally.examples),
-            treatments,
-            summarise(tally.examples, task),
-            sums.factors(task, tally.examples),
-        )
+        diagonals = sums.diagonal.means(task, tally.examples)
+        terms = [
+            *(Diagonal.of(name, values) for name, values in diagonals.items()),
+            *(replace(term, merges=self.merge) for term in sums.factors(task, tally.examples)),
+        ]
+        return Curvature(terms, summarise(tally.examples, task), treatments)
 
     def describe(self) -> str:
         tasks = MERGE_IN_WORDS if self.merge else "One term is kept for each task."

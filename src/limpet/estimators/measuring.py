@@ -12,11 +12,12 @@ from limpet.data.batches import Batch
 from limpet.data.predictions import Forward
 from limpet.estimators.base import Estimator, require_estimator
 from limpet.estimators.diagonal_fisher import DiagonalFisher
+from limpet.estimators.soundness import sound
 from limpet.likelihoods import Likelihood
 from limpet.support.precision import wide_dtype
 from limpet.support.processes import Processes
 from limpet.task import Task, cut_off_error, open_task
-from limpet.terms.curvature import Curvature, all_finite
+from limpet.terms import Curvature
 from limpet.weights.parameters import require_module, select
 
 _EXACT = DiagonalFisher()
@@ -73,24 +74,23 @@ def importance(
 
 
 def measure(estimator: Estimator, task: Task) -> Curvature:
-    """The estimator's curvature, known to be finite, with a treatment for every parameter."""
+    """The estimator's curvature, known to be sound, with a treatment for every parameter."""
     task.processes.require_same({"the estimator": estimator.describe()}, "Give each the same one.")
-    curvature = estimator.estimate(task)
-    diagonal = curvature.diagonal()
-    if not diagonal:
+    curvature = sound(estimator.estimate(task), task.parameters, type(estimator).__name__)
+    if not curvature.terms:
         raise cut_off_error()
-    # A factor's diagonal bounds its other entries, so they are finite if this is.
-    for name, values in diagonal.items():
-        if not all_finite(values):
-            raise ValueError(
-                f"The curvature of {name!r} holds NaN or infinity. Check the data and the weights, "
-                "and whether a half-precision model overflows."
-            )
-    zero = [name for name, values in diagonal.items() if values.numel() and values.max() == 0]
+    tags, held = {}, set()
+    for term in curvature.terms:
+        for name, values in term.diagonal().items():
+            tags[name] = term.tag
+            if not values.numel() or values.max() > 0:
+                held.add(name)
+    zero = [name for name in tags if name not in held]
     _warn_of_fresh_adapter(zero, task.parameters)
     treatments = {
-        name: curvature.treatments[name] + ("; its curvature is zero" if name in zero else "")
-        if name in diagonal
+        name: curvature.treatments.get(name, tags[name])
+        + ("" if name in held else "; its curvature is zero")
+        if name in tags
         else "not used by the outputs"
         for name in task.parameters
     }

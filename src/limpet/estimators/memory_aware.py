@@ -34,7 +34,7 @@ class MemoryAware(Estimator):
         sums = DiagonalSums(task.parameters, power=1)
         tally = accumulate(task, "squared-norm", sums)
         summary = f"{tally.examples:,} examples"
-        return Curvature(sums.means(task, tally.examples), tally.treatments, summary)
+        return Curvature.of_diagonals(sums.means(task, tally.examples), summary, tally.treatments)
 
     def describe(self) -> str:
         return (

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from limpet.errors import BadTypeError, BadValueError, DegenerateError, NotFiniteError
 from limpet.support.precision import widen
 
 _REMEDY = (
@@ -19,7 +20,7 @@ def read_momentum(optimizer: Any, parameters: dict[str, Tensor]) -> dict[str, Te
         optimizer = optimizer.optimizer  # as Accelerate and Lightning wrap it
     if not isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW | torch.optim.SGD):
         found = "no optimizer" if optimizer is None else type(optimizer).__name__
-        raise (ValueError if optimizer is None else TypeError)(
+        raise (BadValueError if optimizer is None else BadTypeError)(
             f'HessianFree("momentum") reads the momentum from an optimizer, but got {found}. '
             + _REMEDY
         )
@@ -31,12 +32,14 @@ def read_momentum(optimizer: Any, parameters: dict[str, Tensor]) -> dict[str, Te
             if average is not None:
                 momentum[name] = average.to(parameter.device)
     if not any(values.any() for values in momentum.values()):
-        raise ValueError(
+        raise DegenerateError(
             "The optimizer's momentum is zero or missing for every parameter, so it gives no "
             "direction. Consolidate after training and before resetting the optimizer. " + _REMEDY
         )
     if not all(values.isfinite().all() for values in momentum.values()):
-        raise ValueError("The optimizer's momentum holds NaN or infinity: training has diverged.")
+        raise NotFiniteError(
+            "The optimizer's momentum holds NaN or infinity: training has diverged."
+        )
     return momentum
 
 
@@ -44,7 +47,7 @@ def _average(optimizer: Any, group: dict[str, Any], state: dict[str, Any]) -> Te
     if not isinstance(optimizer, torch.optim.SGD):
         return widen(state["exp_avg"].detach()) if "exp_avg" in state else None
     if not 0 < group["momentum"] < 1 or group["dampening"] == 1:
-        raise ValueError(
+        raise BadValueError(
             f"SGD with momentum={group['momentum']} and dampening={group['dampening']} keeps no "
             "average of its gradients. " + _REMEDY
         )

@@ -20,7 +20,8 @@ from limpet.gradients.rules.normalisation import ChannelBias
 from limpet.likelihoods import Distribution
 from limpet.support.precision import wide_dtype
 from limpet.task import Task
-from limpet.terms.curvature import Block, Factors
+from limpet.terms import Kronecker
+from limpet.terms.layers import Block
 
 WIDEST_SIDE = 8192
 MANY_BYTES = 2**30
@@ -95,7 +96,7 @@ class KroneckerSums:
         self.unfactored.setdefault(name, "it is on the general path")
         self.diagonal.add_gradient(name, gradient)
 
-    def factors(self, task: Task, examples: int) -> list[Factors]:
+    def factors(self, task: Task, examples: int) -> list[Kronecker]:
         """Over all of the task's processes."""
         totals = task.total(
             {
@@ -105,10 +106,11 @@ class KroneckerSums:
             }
         )
         return [
-            Factors(
-                blocks,
+            Kronecker(
+                {block.name: block.shape for block in blocks},
                 totals[blocks, "outputs"].div_(examples),
                 totals[blocks, "inputs"].div_(totals[blocks, "count"].clamp_min(1)),
+                transposed=blocks[0].transposed,
             )
             for blocks in dict.fromkeys(blocks for blocks, _ in totals)
         ]

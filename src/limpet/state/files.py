@@ -3,10 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from limpet.state.encoding import HEADER_KEY, UnreadableState
+from limpet.errors import MissingFileError, UnreadableError
+from limpet.state.formats import HEADER_KEY
 from limpet.support.writing import replacing
 
 _NOT_SAVED = (
@@ -15,18 +17,23 @@ _NOT_SAVED = (
 )
 
 
-def write_state(state: dict[str, Any], path: Path) -> None:
-    tensors = {key: value.contiguous() for key, value in state.items() if key != HEADER_KEY}
+def write_state(encoded: dict[str, Any], path: Path) -> None:
+    tensors, storages = {}, set()
+    for key in (key for key in encoded if key != HEADER_KEY):
+        tensor = encoded[key].contiguous()
+        storage = tensor.untyped_storage().data_ptr()  # safetensors refuses two views of one
+        tensors[key] = torch.clone(tensor) if storage in storages else tensor
+        storages.add(storage)
     with replacing(path, _NOT_SAVED) as partial:
         try:
-            save_file(tensors, partial, metadata={HEADER_KEY: state[HEADER_KEY]})
+            save_file(tensors, partial, metadata={HEADER_KEY: encoded[HEADER_KEY]})
         except SafetensorError as error:
             raise OSError(error) from error
 
 
 def read_state(path: Path) -> dict[str, Any]:
     if not path.is_file():
-        raise FileNotFoundError(f"There is no file {path}. Pass the path given to `penalty.save`.")
+        raise MissingFileError(f"There is no file {path}. Pass the path given to `penalty.save`.")
     try:
         with safe_open(path, framework="pt") as file:
             header = (file.metadata() or {}).get(HEADER_KEY)
@@ -35,7 +42,7 @@ def read_state(path: Path) -> dict[str, Any]:
             # Copies, because the tensors may map a file that is about to be overwritten.
             return {HEADER_KEY: header} | {k: file.get_tensor(k).clone() for k in file.keys()}  # noqa: SIM118
     except (SafetensorError, RuntimeError) as error:
-        raise UnreadableState(
-            f"is cut off or is no safetensors file ({error}). Pass a whole file that "
-            "`penalty.save` wrote."
+        raise UnreadableError(
+            f"The file {path} is cut off or is no safetensors file ({error}). Pass a whole file "
+            "that `penalty.save` wrote."
         ) from error

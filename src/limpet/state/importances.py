@@ -1,46 +1,75 @@
-"""A diagonal from elsewhere, checked and turned into a task's curvature."""
+"""A diagonal and its anchors from elsewhere, checked and turned into a task."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from torch import Tensor, nn
 
+from limpet.errors import BadTypeError, BadValueError
 from limpet.support.precision import wide_dtype
-from limpet.terms.curvature import Curvature, all_finite
+from limpet.support.tensors import all_finite
+from limpet.terms import Curvature
 from limpet.weights.parameters import named_parameters, own_names, unknown_name
+from limpet.weights.quantised import outline
 
 
 def given_curvature(
     model: nn.Module, importances: Mapping[str, Tensor], wanted: list[str] | None
 ) -> Curvature:
     """The importances of the `wanted` parameters, or of all that have one."""
-    if not isinstance(importances, Mapping):
-        raise TypeError(
-            "`importances` must map parameter names to tensors, but got "
-            f"{type(importances).__name__}."
-        )
-    parameters = named_parameters(model)
     diagonals = {}
-    names = own_names(model, importances, "importances")
-    for name, values in zip(names, importances.values(), strict=True):
-        if name not in parameters:
-            raise unknown_name(name, parameters, "in the model")
-        parameter = parameters[name]
-        if not isinstance(values, Tensor):
-            raise TypeError(f"The importance of {name!r} is a {type(values).__name__}, no tensor.")
-        if values.shape != parameter.shape:
-            raise ValueError(
-                f"The importance of {name!r} has shape {tuple(values.shape)}; give it the "
-                f"parameter's, {tuple(parameter.shape)}."
-            )
-        values = values.detach().to(parameter.device, wide_dtype(parameter), copy=True)
+    for name, values in _like_parameters(model, importances, "importance"):
         if not all_finite(values) or (values < 0).any():
-            raise ValueError(
+            raise BadValueError(
                 f"The importance of {name!r} holds a negative value, NaN or infinity. It must be "
                 "finite and non-negative: clamp it, and check whether training diverged."
             )
         if wanted is None or name in wanted:
             diagonals[name] = values
     if not diagonals:
-        raise ValueError("`importances` names none of the parameters that this penalty holds.")
+        raise BadValueError("`importances` names none of the parameters that this penalty holds.")
     treatments = dict.fromkeys(diagonals, "a diagonal given to `add`")
-    return Curvature(diagonals, treatments, "importances given to `add`, not the estimator's")
+    summary = "importances given to `add`, not the estimator's"
+    return Curvature.of_diagonals(diagonals, summary, treatments)
+
+
+def given_anchors(
+    model: nn.Module, anchors: Mapping[str, Tensor], needed: list[str]
+) -> dict[str, Tensor]:
+    """They may be a whole `state_dict`, buffers and all."""
+    if isinstance(anchors, Mapping):
+        buffers = dict(model.named_buffers(remove_duplicate=False))
+        anchors = {name: values for name, values in anchors.items() if name not in buffers}
+    given = dict(_like_parameters(model, anchors, "anchor"))
+    if missing := [name for name in needed if name not in given]:
+        raise BadValueError(
+            f"`anchors` lacks {missing[0]!r}, which has an importance. Give the weights that the "
+            "task ended with for each, or leave `anchors` out to take the present ones."
+        )
+    if unsound := [name for name, values in given.items() if not all_finite(values)]:
+        raise BadValueError(
+            f"The anchor of {unsound[0]!r} holds NaN or infinity. Check its source."
+        )
+    return given
+
+
+def _like_parameters(
+    model: nn.Module, given: Mapping[str, Tensor], role: str
+) -> Iterator[tuple[str, Tensor]]:
+    """Copies, under the parameters' own names and on their devices."""
+    if not isinstance(given, Mapping):
+        raise BadTypeError(
+            f"`{role}s` must map parameter names to tensors, but got {type(given).__name__}."
+        )
+    parameters = named_parameters(model)
+    for name, values in zip(own_names(model, given, f"{role}s"), given.values(), strict=True):
+        if name not in parameters:
+            raise unknown_name(name, parameters, "in the model")
+        weight = outline(parameters[name])
+        if not isinstance(values, Tensor):
+            raise BadTypeError(f"The {role} of {name!r} is a {type(values).__name__}, no tensor.")
+        if values.shape != weight.shape:
+            raise BadValueError(
+                f"The {role} of {name!r} has shape {tuple(values.shape)}; give it the "
+                f"parameter's, {tuple(weight.shape)}."
+            )
+        yield name, values.detach().to(weight.device, wide_dtype(weight), copy=True)

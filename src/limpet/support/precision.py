@@ -1,5 +1,8 @@
 """Sums and state are at least float32, whatever the model computes in."""
 
+from collections.abc import Iterable
+from contextlib import ExitStack
+
 import torch
 from torch import Tensor
 
@@ -15,3 +18,11 @@ def widen(tensor: Tensor) -> Tensor:
 def agreement_tolerance(dtype: torch.dtype) -> float:
     """The relative gap that two orders of the same arithmetic may leave, TensorFloat included."""
     return {torch.float64: 1e-6, torch.float32: 1e-2}.get(dtype, 1e-1)
+
+
+def autocast_off(device_types: Iterable[str]) -> ExitStack:
+    stack = ExitStack()
+    for kind in device_types:
+        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+    return stack

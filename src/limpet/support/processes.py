@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
+from limpet.errors import BadTypeError, MismatchError, ProcessError
+
 Key = TypeVar("Key", bound=Hashable)
 Value = TypeVar("Value")
 
@@ -23,7 +25,7 @@ class Processes:
     def __init__(self, group: Any = None) -> None:
         is_group = distributed.is_available() and isinstance(group, distributed.ProcessGroup)
         if group is not None and not is_group:
-            raise TypeError(
+            raise BadTypeError(
                 "`group` must be a process group that this process belongs to, such as "
                 f"torch.distributed.group.WORLD, but got {group!r}."
             )
@@ -51,7 +53,7 @@ class Processes:
         for rank, (failure, _) in enumerate(messages):
             if failure is not None:
                 self._listening = False
-                raise RuntimeError(f"Process {rank} of the group failed, with {failure}")
+                raise ProcessError(f"Process {rank} of the group failed, with {failure}")
         return [value for _, value in messages]
 
     def union(self, values: Mapping[Key, Value]) -> dict[Key, Value]:
@@ -86,7 +88,7 @@ class Processes:
         for rank, other in enumerate(others, start=1):
             for key in first | other:
                 if first.get(key) != other.get(key):
-                    raise ValueError(f"Processes 0 and {rank} differ in {key}. {remedy}")
+                    raise MismatchError(f"Processes 0 and {rank} differ in {key}. {remedy}")
 
     def _exchange(self, failure: str | None, value: Any) -> list[Any]:
         messages: list[Any] = [None] * self.size

@@ -1,1 +1,8 @@
-"""The structures that curvature can have, one file each."""
+"""The structures that curvature can have, one file each. Importing one makes its tag known."""
+
+from limpet.terms.base import Term
+from limpet.terms.curvature import Curvature
+from limpet.terms.diagonal import Diagonal
+from limpet.terms.kronecker import Kronecker
+
+__all__ = ["Curvature", "Diagonal", "Kronecker", "Term"]

@@ -1,13 +1,15 @@
 """Weights that are trained through a low-rank change, as in LoRA."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 
-from limpet.support.precision import wide_dtype, widen
+from limpet.errors import BadTypeError, BadValueError
+from limpet.support.precision import wide_dtype
+from limpet.weights.changes import Change, through_factors
 from limpet.weights.parameters import named_parameters, unwrap
+from limpet.weights.quantised import outline
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,13 +51,14 @@ class Adapter:
     def __post_init__(self) -> None:
         for role in ("weight", "up", "down"):
             if not isinstance(tensor := getattr(self, role), nn.Parameter) or tensor.ndim < 2:
-                raise TypeError(
+                raise BadTypeError(
                     f"An adapter's `{role}` must be one of the model's own parameters, with two "
                     "axes or more. Pass it as it is, not a transpose, a slice or a copy."
                 )
-        weight, up, down = ((len(t), t.shape[1:].numel()) for t in (self.weight, *self.factors))
+        tensors = (outline(self.weight), *self.factors)
+        weight, up, down = ((len(tensor), tensor.shape[1:].numel()) for tensor in tensors)
         if up[1] != down[0] or (up[0], down[1]) != (weight[::-1] if self.transposed else weight):
-            raise ValueError(
+            raise BadValueError(
                 f"An adapter's `up` {up} times its `down` {down} does not fit its weight {weight}. "
                 "Check their order, and `transposed`."
             )
@@ -68,22 +71,25 @@ class Adapter:
 
 FindAdapters = Callable[[nn.Module], Iterable[Adapter]]
 Adapted = Mapping[Tensor, Sequence[Adapter]]
-"""The adapters that are switched on, by their weight."""
+"""Each weight that has adapters, with those that are switched on."""
 
 
 def _found(model: nn.Module, find: FindAdapters) -> list[Adapter]:
     adapters = list(find(unwrap(model)))
     for adapter in adapters:
         if not isinstance(adapter, Adapter):
-            raise TypeError(f"`adapters` must give limpet.Adapter objects, but gave {adapter!r}.")
+            raise BadTypeError(
+                f"`adapters` must give limpet.Adapter objects, but gave {adapter!r}."
+            )
     return adapters
 
 
 def adapted_weights(model: nn.Module, find: FindAdapters | None) -> Adapted:
     adapted: dict[Tensor, list[Adapter]] = {}
     for adapter in () if find is None else _found(model, find):
+        switched_on = adapted.setdefault(adapter.weight, [])
         if adapter.scale:
-            adapted.setdefault(adapter.weight, []).append(adapter)
+            switched_on.append(adapter)
     return adapted
 
 
@@ -93,7 +99,7 @@ def names_to_hold(model: nn.Module, find: FindAdapters) -> list[str]:
     weights = {adapter.weight for adapter in adapters}
     factors = {factor for adapter in adapters for factor in adapter.factors}
     if not weights or not (weights | factors).issubset(parameters.values()):
-        raise ValueError(
+        raise BadValueError(
             "`adapters` found no adapter, or one whose parameters are not this model's. Take them "
             "from the model that the function is given."
         )
@@ -104,40 +110,20 @@ def names_to_hold(model: nn.Module, find: FindAdapters) -> list[str]:
     ]
 
 
-def _matrices(adapter: Adapter) -> tuple[Tensor, Tensor]:
-    like = adapter.weight
-    up, down = (factor.flatten(1).to(like.device, wide_dtype(like)) for factor in adapter.factors)
-    return up, down
+def matrices(up: Tensor, down: Tensor, transposed: bool, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Two factors as the matrices whose product has the layout of the weight `like`."""
+    up, down = (factor.flatten(1).to(like.device, wide_dtype(like)) for factor in (up, down))
+    return (down.T, up.T) if transposed else (up, down)
 
 
-def add_changes(values: Tensor, adapters: Sequence[Adapter]) -> Tensor:
-    """Add each `scale · up @ down` in place, which also keeps autocast out."""
-    for adapter in adapters:
-        up, down = _matrices(adapter)
-        left, right = (down.T, up.T) if adapter.transposed else (up, down)
-        if values.ndim == 2:
-            values.addmm_(left, right, alpha=adapter.scale)
-        else:
-            change = values.new_zeros(len(left), right.shape[1]).addmm_(left, right)
-            values.add_(change.view(values.shape), alpha=adapter.scale)
-    return values
-
-
-def merged(parameter: Tensor, adapted: Adapted) -> Tensor:
-    """The parameter as the model runs with it."""
-    if parameter not in adapted:
-        return parameter
-    return add_changes(widen(parameter).clone(), adapted[parameter])
-
-
-def factor_gradients(adapter: Adapter, gradient: Tensor) -> list[tuple[Tensor, Tensor]]:
+def factor_gradients(
+    adapter: Adapter, gradient: Change, like: Tensor
+) -> Iterator[tuple[Tensor, Tensor]]:
     """Each trainable factor with its gradient, from that of the merged weight."""
-    up, down = _matrices(adapter)
-    matrix = gradient.flatten(1).T if adapter.transposed else gradient.flatten(1)
-    products = [(adapter.up, matrix, down.T), (adapter.down, up.T, matrix)]
-    with torch.autocast(gradient.device.type, enabled=False):
-        return [
-            (factor, (left @ right).mul_(adapter.scale).view(factor.shape).to(factor.device))
-            for factor, left, right in products
-            if factor.requires_grad
-        ]
+    if not (adapter.up.requires_grad or adapter.down.requires_grad):
+        return
+    left, right = through_factors(gradient, *matrices(*adapter.factors, adapter.transposed, like))
+    gradients = (right.T, left.T) if adapter.transposed else (left, right)
+    for factor, values in zip(adapter.factors, gradients, strict=True):
+        if factor.requires_grad:
+            yield factor, (adapter.scale * values).reshape(factor.shape).to(factor.device)

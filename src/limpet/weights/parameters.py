@@ -8,6 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from limpet.errors import BadTypeError, BadValueError, UnsupportedError
+from limpet.weights.quantised import dequantised, is_quantised
+
 _SHARDING_CLASSES = ("FSDPModule", "FullyShardedDataParallel")
 
 
@@ -51,28 +54,39 @@ def _split(name: str) -> tuple[list[str], str]:
     return path, last
 
 
-def find(model: nn.Module, name: str) -> Tensor | None:
-    """The parameter of that name. It runs at every step, so it does not list the whole model."""
-    path, last = _split(name)
+def _owner(model: nn.Module, name: str) -> nn.Module | None:
     module = unwrap(model)
-    for step in path:
+    for step in _split(name)[0]:
         child = _get(module._modules, step)
         if child is None:
             return None
         module = unwrap(child)
-    return _get(module._parameters, last)
+    return module
+
+
+def find(model: nn.Module, name: str) -> Tensor | None:
+    """The parameter of that name. It runs at every step, so it does not list the whole model."""
+    module = _owner(model, name)
+    return None if module is None else _get(module._parameters, _split(name)[1])
+
+
+def values_of(model: nn.Module, name: str) -> Tensor:
+    """The parameter of that name, or if it is quantised, the numbers that it stands for."""
+    parameter = find(model, name)
+    assert parameter is not None
+    return dequantised(_owner(model, name), parameter) if is_quantised(parameter) else parameter
 
 
 def own_names(model: nn.Module, names: Iterable[str], argument: str) -> list[str]:
     """The names as `named_parameters` has them: without wrappers, and one for tied weights."""
     if isinstance(names, str) or not isinstance(names, Iterable):
-        raise TypeError(f"`{argument}` must be a list of names, but got {names!r}.")
+        raise BadTypeError(f"`{argument}` must be a list of names, but got {names!r}.")
     first_names = {parameter: name for name, parameter in named_parameters(model).items()}
     known = dict(model.named_parameters(remove_duplicate=False)) | dict(_every_name(model))
     found = []
     for name in names:
         if not isinstance(name, str):
-            raise TypeError(
+            raise BadTypeError(
                 f"`{argument}` must be names, but holds a {type(name).__name__}. Take them from "
                 "model.named_parameters()."
             )
@@ -83,7 +97,7 @@ def own_names(model: nn.Module, names: Iterable[str], argument: str) -> list[str
 def unknown_name(name: str, known: Iterable[str], where: str) -> ValueError:
     nearest = difflib.get_close_matches(name, list(known), n=1)
     hint = f"Did you mean {nearest[0]!r}?" if nearest else "Check its spelling."
-    return ValueError(f"There is no parameter {name!r} {where}. {hint}")
+    return BadValueError(f"There is no parameter {name!r} {where}. {hint}")
 
 
 def select(model: nn.Module, names: Iterable[str] | None) -> dict[str, Tensor]:
@@ -94,10 +108,10 @@ def select(model: nn.Module, names: Iterable[str] | None) -> dict[str, Tensor]:
         wanted = {name for name, parameter in everything.items() if parameter.requires_grad}
     else:
         wanted = set(own_names(model, names, "parameters"))
-    for name in sorted(wanted - everything.keys()):
-        raise unknown_name(name, everything, "in the model")
+    if unknown := wanted - everything.keys():
+        raise unknown_name(min(unknown), everything, "in the model")
     if not wanted:
-        raise ValueError(
+        raise BadValueError(
             "There is no parameter to measure. Unfreeze some, or name them in `parameters=`."
         )
     selected = {name: parameter for name, parameter in everything.items() if name in wanted}
@@ -119,7 +133,7 @@ def refuse_sharded_modules(model: nn.Module) -> None:
 
 
 def _sharded(what: str) -> ValueError:
-    return ValueError(
+    return UnsupportedError(
         f"{what} is sharded (FSDP, ZeRO-3), and limpet needs whole parameters. Use "
         "DistributedDataParallel, or an unsharded copy of the model."
     )
@@ -129,9 +143,11 @@ def _require_ordinary(name: str, parameter: Tensor) -> None:
     if is_sharded(parameter):
         raise _sharded(f"The parameter {name!r}")
     if nn.parameter.is_lazy(parameter) or parameter.is_meta:
-        raise ValueError(f"The parameter {name!r} has no values yet. Initialise the model first.")
+        raise BadValueError(
+            f"The parameter {name!r} has no values yet. Initialise the model first."
+        )
     if not parameter.is_floating_point():
-        raise TypeError(
+        raise BadTypeError(
             f"The parameter {name!r} has dtype {parameter.dtype}, and limpet needs real "
             "floating-point values. Leave it out with `parameters=`."
         )
@@ -139,7 +155,7 @@ def _require_ordinary(name: str, parameter: Tensor) -> None:
 
 def require_module(model: Any) -> None:
     if not isinstance(model, nn.Module):
-        raise TypeError(
+        raise BadTypeError(
             f"`model` must be a torch.nn.Module, but got {type(model).__name__}. Pass the model "
             "itself, not its parameters."
         )

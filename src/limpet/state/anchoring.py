@@ -1,0 +1,83 @@
+"""Taking a finished task's anchors from the model, and finding the way back to them."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from limpet.errors import NotFiniteError
+from limpet.state.matching import Matching
+from limpet.state.settings import Settings
+from limpet.support.tensors import all_finite
+from limpet.terms import Curvature, Term
+from limpet.weights.adapters import Adapted, adapted_weights
+from limpet.weights.anchors import Anchor
+from limpet.weights.parameters import named_parameters, values_of
+from limpet.weights.quantised import is_quantised, outline
+
+
+def with_task(
+    matching: Matching,
+    settings: Settings,
+    curvature: Curvature,
+    *,
+    given: Mapping[str, Tensor] | None = None,
+    frozen: Iterable[str] = (),
+) -> Matching:
+    """One more task, which ended at the `given` weights, or else at the model's."""
+    model = matching.model
+    if settings.anchors == "each":  # older anchors stay, and may rest on the base
+        matching.bases.check(whole=True)
+    parameters = named_parameters(model) | matching.parameters
+    names = {parameter: name for name, parameter in parameters.items()}
+    adapted = adapted_weights(model, settings.adapters)
+
+    def anchor_of(name: str, term: Term) -> Anchor:
+        parameter = parameters[name]
+        if given is not None and name in given:
+            return Anchor(given[name].clone())
+        frozen_base = parameter in adapted and not parameter.requires_grad
+        copy = not is_quantised(parameter) and (term.copies_base or not frozen_base)
+        anchor = Anchor.at(values_of(model, name), adapted.get(parameter, ()), names, copy=copy)
+        _require_finite(name, anchor.tensors)
+        return anchor
+
+    with torch.inference_mode(False), torch.no_grad():
+        weights = {name: outline(parameter) for name, parameter in parameters.items()}
+        state = matching.state.after(
+            curvature,
+            weights,
+            anchor_of,
+            decay=settings.decay,
+            anchors=settings.anchors,
+            frozen=frozen,
+        )
+    return Matching(model, state, matching.selection).current()
+
+
+def _require_finite(name: str, tensors: Iterable[Tensor]) -> None:
+    if not all(map(all_finite, tensors)):
+        raise NotFiniteError(
+            f"The parameter {name!r} holds NaN or infinity, so it cannot be an anchor. "
+            "Training has diverged: lower the learning rate or the strength."
+        )
+
+
+def way_back(matching: Matching, adapted: Adapted) -> list[tuple[Tensor, Tensor]]:
+    """Each trainable parameter that moves a held weight, with its value at the latest anchor."""
+    names = {parameter: name for name, parameter in named_parameters(matching.model).items()}
+    anchors = {name: each for held in matching.state.held for name, each in held.anchors.items()}
+    ends: dict[Tensor, Tensor] = {}
+    for name, anchor in anchors.items():
+        parameter = matching.parameters[name]
+        if anchor.copied and anchor.values is not None:
+            ends[parameter] = anchor.values
+        past = {adapter.names: adapter for adapter in anchor.adapters}
+        for adapter in adapted.get(parameter, ()):
+            if (old := past.get((names[adapter.up], names[adapter.down]))) is not None:
+                ends[adapter.up] = old.up * (old.scale / adapter.scale)
+                ends[adapter.down] = old.down
+            else:
+                factor = adapter.up if adapter.up.requires_grad else adapter.down
+                ends[factor] = torch.zeros_like(factor)
+    return [(parameter, end) for parameter, end in ends.items() if parameter.requires_grad]

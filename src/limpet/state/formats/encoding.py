@@ -1,0 +1,115 @@
+"""The header that all formats share, and the choice between them."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from limpet.errors import LimpetError, MismatchError, NewerFormatError, UnreadableError
+from limpet.state.formats import first, second
+from limpet.state.formats.reading import Reader
+from limpet.state.held import Held
+from limpet.state.state import State
+
+HEADER_KEY = "limpet"
+_DECODERS = {1: first.decode, 2: second.decode}
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, RuntimeError, OverflowError)
+
+
+@dataclass(frozen=True)
+class Saved:
+    state: State
+    settings: dict[str, Any]
+    """What gives the curvature its meaning."""
+
+
+def encode(saved: Saved, notes: dict[str, Any]) -> dict[str, Any]:
+    """In the oldest format that can hold it, for older versions to read. Notes are for people."""
+    state = saved.state
+    oldest = first.encode(state.held, saved.settings)
+    entries, tensors = oldest or second.encode(state.held)
+    header = {
+        "format": 1 if oldest else 2,
+        "settings": saved.settings,
+        "notes": notes,
+        "history": state.history,
+        "parameters": {
+            name: {"shape": shape, "treatment": state.treatments[name]}
+            for name, shape in state.shapes.items()
+        },
+        **({"frozen": state.frozen} if state.frozen else {}),
+    }
+    return {HEADER_KEY: json.dumps(header | entries)} | tensors
+
+
+def decode(encoded: Any, source: str, settings: dict[str, Any] | None = None) -> Saved:
+    """What must be whole and sound, and made with these settings if any are given.
+
+    `source` begins each message, as in "The file x".
+    """
+    if not isinstance(encoded, Mapping) or HEADER_KEY not in encoded:
+        raise UnreadableError(
+            f"{source} is not a limpet penalty. Pass what `penalty.save` or `penalty.state_dict` "
+            "produced."
+        )
+    reader = Reader({key: value for key, value in encoded.items() if key != HEADER_KEY}, source)
+    try:
+        header = json.loads(encoded[HEADER_KEY])
+        _check_format(header["format"], reader)
+        if settings is not None:
+            _check_settings(header["settings"], settings, source)
+        saved = Saved(_read_state(header, reader), dict(header["settings"]))
+    except LimpetError:
+        raise
+    except _MALFORMED as error:
+        raise reader.damaged(
+            "its header is incomplete, or describes a newer version of a structure "
+            f"({type(error).__name__}: {error})"
+        ) from error
+    if reader.unread:
+        raise reader.damaged(f"it has unexpected tensors, such as {next(iter(reader.unread))!r}")
+    return saved
+
+
+def _check_format(number: Any, reader: Reader) -> None:
+    if number > max(_DECODERS):
+        raise NewerFormatError(
+            f"{reader.source} has format {number}, newer than this limpet's {max(_DECODERS)}. "
+            "Upgrade limpet."
+        )
+    reader.require(number in _DECODERS, f"there is no format {number!r}")
+
+
+def _check_settings(stored: dict[str, Any], settings: dict[str, Any], source: str) -> None:
+    for key in settings | stored:
+        if stored.get(key) != settings.get(key):
+            raise MismatchError(
+                f"{source} was made with {key}={stored.get(key)!r}, but this penalty has "
+                f"{key}={settings.get(key)!r}, which changes what the stored curvature means. "
+                f"Create the penalty with the stored settings: {stored}."
+            )
+
+
+def _read_state(header: dict[str, Any], reader: Reader) -> State:
+    shapes = {name: tuple(entry["shape"]) for name, entry in header["parameters"].items()}
+    treatments = {name: str(entry["treatment"]) for name, entry in header["parameters"].items()}
+    history = tuple((str(summary), count) for summary, count in header["history"])
+    counts = [*(size + 1 for shape in shapes.values() for size in shape), *(n for _, n in history)]
+    whole_numbers = all(type(count) is int and count > 0 for count in counts)
+    reader.require(whole_numbers, "a size or a count is no whole number")
+    reader.require(history or not shapes, "it holds parameters but no task")
+    everything = tuple(_DECODERS[header["format"]](header, shapes, reader))
+    for held in everything:
+        _check(held, reader)
+    frozen = tuple(map(str, header.get("frozen", ())))
+    return State(shapes, treatments, everything, history, frozen)
+
+
+def _check(held: Held, reader: Reader) -> None:
+    negative = held.offset is not None and held.offset < 0
+    reader.require(not negative, f"the curvature of {held.names[0]!r} is negative")
+    try:
+        for term in held.terms:
+            term.check()
+    except ValueError as error:
+        raise reader.damaged(error) from error

@@ -1,0 +1,177 @@
+"""What a training step computes from a state: the penalty's value and gradient, in closed form."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from limpet.state.held import Held
+from limpet.state.state import State
+from limpet.support.precision import autocast_off, wide_dtype
+from limpet.support.tensors import stacked
+from limpet.weights.adapters import Adapted, Adapter, factor_gradients
+from limpet.weights.changes import Change, inner
+
+Products = Iterator[tuple[str, Change, Change]]
+"""Names, each with its change Δ and a part of `C Δ`. The next may overwrite them."""
+
+
+class Step:
+    """`½ Δᵀ C Δ` on a model's parameters, with scratch space to spare allocations."""
+
+    def __init__(
+        self, state: State, parameters: Mapping[str, Tensor], weights: Mapping[str, Tensor]
+    ) -> None:
+        self._held = state.held
+        self._parameters = parameters
+        self._weights = weights
+        self._names = list(dict.fromkeys(name for held in state.held for name in held.anchors))
+        self._devices = {weight.device.type for weight in weights.values()}
+        self._offsets = [(held.names[0], held.offset) for held in state.held if held.offset]
+
+    def add_to_grads(self, strength: float, adapted: Adapted) -> None:
+        """`.grad += strength · C Δ`."""
+        with torch.no_grad(), autocast_off(self._devices):
+            for held in self._held:
+                parameters = {name: self._parameters[name] for name in held.anchors}
+                if all(p.requires_grad and p not in adapted for p in parameters.values()):
+                    changes = self._dense_changes(held, adapted)
+                    grads = {name: _dense_grad(p) for name, p in parameters.items()}
+                    for term in held.terms:
+                        term.add_product(changes, strength, grads)
+                elif any(p.requires_grad or adapted.get(p) for p in parameters.values()):
+                    for name, _, product in self._products(held, strength, adapted):
+                        for leaf, gradient in self._gradients(name, product, adapted):
+                            _dense_grad(leaf).add_(gradient)
+
+    def value(self, strength: float, adapted: Adapted) -> Tensor:
+        """`strength` times the quadratic, as one node of the autograd graph."""
+        if not torch.is_grad_enabled():
+            return self.evaluate(strength, adapted)
+        leaves: dict[Tensor, None] = {}
+        for parameter in map(self._parameters.__getitem__, self._names):
+            factors = (factor for each in adapted.get(parameter, ()) for factor in each.factors)
+            leaves |= {leaf: None for leaf in (parameter, *factors) if leaf.requires_grad}
+        return _Value.apply(self, strength, adapted, *leaves)
+
+    def evaluate(
+        self, strength: float, adapted: Adapted, gradients: dict[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        return stacked([part for _, part in self.doubled(strength, adapted, gradients)]).sum() / 2
+
+    def doubled(
+        self, strength: float, adapted: Adapted, gradients: dict[Tensor, Tensor] | None = None
+    ) -> list[tuple[str, Tensor]]:
+        """Parts of twice the value, by weight. It fills `gradients`, if that is given."""
+        parts = [(name, strength * offset) for name, offset in self._offsets]
+        with autocast_off(self._devices):
+            for held in self._held:
+                for name, change, product in self._products(held, strength, adapted):
+                    parts.append((name, inner(product, change)))
+                    if gradients is not None:
+                        for leaf, part in self._gradients(name, product, adapted):
+                            gradients[leaf] = gradients[leaf] + part if leaf in gradients else part
+        return parts
+
+    def _products(self, held: Held, strength: float, adapted: Adapted) -> Products:
+        if (thin := self._thin_changes(held, adapted)) is not None:
+            for term in held.terms:
+                for name, product in term.multiply_thin(thin).items():
+                    yield name, thin[name], product * strength
+            return
+        changes = self._dense_changes(held, adapted)
+        totals: dict[str, Tensor] = {}
+        for term in held.terms:
+            if torch.is_grad_enabled():
+                yield from (
+                    (n, changes[n], strength * p) for n, p in term.multiply(changes).items()
+                )
+            else:
+                term.add_product(changes, strength, totals)
+        yield from ((name, changes[name], total) for name, total in totals.items())
+
+    def _adapters(self, name: str, adapted: Adapted) -> Sequence[Adapter]:
+        return adapted.get(self._parameters[name], ()) if adapted else ()
+
+    def _dense_changes(self, held: Held, adapted: Adapted) -> dict[str, Tensor]:
+        scratch = {} if torch.is_grad_enabled() else self._scratch[held]
+        return {
+            name: anchor.change(
+                self._weights[name], self._adapters(name, adapted), scratch.get(name)
+            )
+            for name, anchor in held.anchors.items()
+        }
+
+    def _thin_changes(self, held: Held, adapted: Adapted) -> dict[str, Change] | None:
+        """If adapters alone have moved the matrices, and the terms gain by knowing it."""
+        has_adapters = any(self._parameters[name] in adapted for name in held.anchors)
+        if not (has_adapters and held.structure.takes_thin):
+            return None
+        changes: dict[str, Change] = {}
+        for name, anchor in held.anchors.items():
+            weight, adapters = self._weights[name], self._adapters(name, adapted)
+            change = (anchor.thin_change if weight.ndim > 1 else anchor.change)(weight, adapters)
+            if change is None:
+                return None
+            changes[name] = change
+        return changes
+
+    def _gradients(
+        self, name: str, product: Change, adapted: Adapted
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        parameter = self._parameters[name]
+        if parameter.requires_grad:
+            assert isinstance(product, Tensor)
+            yield parameter, product
+        for adapter in self._adapters(name, adapted):
+            yield from factor_gradients(adapter, product, self._weights[name])
+
+    @cached_property
+    def _scratch(self) -> dict[Held, dict[str, Tensor]]:
+        """Room for the changes of each, laid out as the weights are, all on one buffer."""
+        places, sizes = [], dict[tuple[torch.device, torch.dtype], int]()
+        for held in self._held:
+            start = 0
+            for name in held.anchors:
+                weight = self._weights[name]
+                kind = (weight.device, wide_dtype(weight))
+                strides = torch.empty_like(weight, device="meta").stride()
+                places.append((held, name, kind, (weight.shape, strides, start)))
+                start += weight.numel()
+                sizes[kind] = max(sizes.get(kind, 0), start)
+        views: dict[Held, dict[str, Tensor]] = {held: {} for held in self._held}
+        with torch.inference_mode(False):
+            buffers = {k: torch.empty(size, device=k[0], dtype=k[1]) for k, size in sizes.items()}
+            for held, name, kind, layout in places:
+                views[held][name] = buffers[kind].as_strided(*layout)
+        return views
+
+
+class _Value(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, step: Step, strength: float, adapted: Adapted, *leaves: Tensor) -> Tensor:
+        gradients: dict[Tensor, Tensor] = {}
+        value = step.evaluate(strength, adapted, gradients)
+        ctx.again = lambda: step.evaluate(strength, adapted)
+        ctx.leaves = leaves
+        ctx.save_for_backward(*leaves, *map(gradients.__getitem__, leaves))
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = ctx.saved_tensors[len(ctx.leaves) :]
+        if torch.is_grad_enabled():  # the gradient is to be differentiated in turn
+            gradients = torch.autograd.grad(ctx.again(), ctx.leaves, upstream, create_graph=True)
+        elif not (upstream.is_cpu and upstream.item() == 1):
+            gradients = [gradient * upstream.to(gradient.device) for gradient in gradients]
+        return None, None, None, *gradients
+
+
+def _dense_grad(parameter: Tensor) -> Tensor:
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    elif parameter.grad.is_sparse:
+        parameter.grad = parameter.grad.to_dense()
+    return parameter.grad

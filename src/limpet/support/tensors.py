@@ -1,0 +1,36 @@
+"""Checking and reshaping plain tensors."""
+
+import torch
+from torch import Tensor
+
+
+def all_finite(tensor: Tensor) -> bool:
+    """One pass and no allocation: the extremes are NaN or infinite if any value is."""
+    return tensor.numel() == 0 or bool(torch.stack(tensor.aminmax()).isfinite().all())
+
+
+def stacked(scalars: list[Tensor]) -> Tensor:
+    """Numbers from perhaps several devices, on the first one's."""
+    return torch.stack([scalar.to(scalars[0].device) for scalar in scalars])
+
+
+def corner(shape: tuple[int, ...]) -> tuple[slice, ...]:
+    """Where a tensor of this shape lies in one that it has grown into."""
+    return tuple(map(slice, shape))
+
+
+def pad_to(values: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The values in the leading corner of zeros of a larger shape."""
+    if values.shape == shape:
+        return values
+    padded = values.new_zeros(shape)
+    padded[corner(values.shape)] = values
+    return padded
+
+
+def laid_out_like(weight: Tensor, values: Tensor) -> Tensor:
+    """On the weight's device, at least float32, and with its strides: kernels are fastest so."""
+    dtype = torch.promote_types(weight.dtype, torch.float32)
+    like = torch.empty_like(weight, dtype=dtype)
+    same = (values.device, values.dtype, values.stride()) == (like.device, dtype, like.stride())
+    return values if same else like.copy_(values)

@@ -1,0 +1,243 @@
+"""A layer's curvature as the Kronecker product of two dense factors."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import cache, cached_property, lru_cache
+from itertools import accumulate, pairwise, product
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from limpet.errors import ExtensionError
+from limpet.support.tensors import pad_to
+from limpet.terms import layers
+from limpet.terms.base import Term, Turn
+from limpet.terms.layers import Block, Blocks, layer_matrix, split_matrix
+from limpet.weights.changes import Change
+
+_DAMPINGS_KEPT = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Kronecker(Term):
+    """`C = G ⊗ A` on a layer's weight and bias side by side: a change costs `tr(Δᵀ G Δ A) / 2`.
+
+    Args:
+        shapes: The weight, and then the bias if there is one.
+        output_factor: G, as (groups, outputs, outputs). Only convolutions have several groups.
+        input_factor: A, as (groups, inputs, inputs). The bias is the last input.
+        transposed: The weight is stored as (inputs, outputs).
+        merges: It absorbs another into one product that has the partial traces of their sum.
+        input_sum: S, the decayed sum of the tasks' A, for preconditioning. By default, A.
+        keeps_sum: False once a newer term on the same layer has taken S over.
+
+    Example:
+        >>> term = Kronecker({"weight": (1, 2)}, torch.ones(1, 1, 1), 2 * torch.eye(2)[None])
+        >>> term.diagonal()
+        {'weight': tensor([[2., 2.]])}
+
+    Reference: Martens and Grosse, "Optimizing neural networks with Kronecker-factored approximate
+    curvature", 2015.
+    """
+
+    output_factor: Tensor
+    input_factor: Tensor
+    _: KW_ONLY
+    transposed: bool = False
+    merges: bool = False
+    input_sum: Tensor | None = None
+    keeps_sum: bool = True
+
+    tag = "kronecker"
+    takes_thin = True
+
+    def __post_init__(self) -> None:
+        if self.keeps_sum and self.input_sum is None:
+            object.__setattr__(self, "input_sum", self.input_factor.clone())
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        return layers.blocks_of(self.shapes, self.transposed)
+
+    @property
+    def groups(self) -> int:
+        return len(self.input_factor)
+
+    def multiply(self, changes: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        matrix = layer_matrix(self.blocks, changes, self.groups)
+        return split_matrix(self.blocks, self.output_factor.bmm(matrix).bmm(self.input_factor))
+
+    def multiply_thin(self, changes: Mapping[str, Change]) -> Mapping[str, Change]:
+        if self.groups > 1:
+            return super().multiply_thin(changes)
+        left, right = layers.thin_matrix(self.blocks, changes)
+        return layers.split_thin(
+            self.blocks, self.output_factor[0] @ left, right @ self.input_factor[0]
+        )
+
+    def diagonal(self) -> dict[str, Tensor]:
+        outputs, inputs = _diagonals(self.output_factor), _diagonals(self.input_factor)
+        return split_matrix(self.blocks, outputs[..., None] * inputs[..., None, :])
+
+    def check(self) -> None:
+        groups, outputs = self.output_factor.shape[:2]
+        inputs = sum(block.columns for block in self.blocks)
+        factors = [(self.output_factor, outputs), (self.input_factor, inputs)]
+        factors += [] if self.input_sum is None else [(self.input_sum, inputs)]
+        if not (
+            all(block.outputs_first[0] == groups * outputs for block in self.blocks)
+            and all(f.shape == (groups, n, n) and f.is_floating_point() for f, n in factors)
+        ):
+            raise ExtensionError(f"the factors of {self._first!r} do not fit its shape")
+        super().check()
+        if not all(_semidefinite(factor) for factor, _ in factors):
+            raise ExtensionError(f"the curvature of {self._first!r} is negative")
+
+    def scaled(self, factor: float) -> Self:
+        return replace(self, output_factor=self.output_factor * factor)
+
+    def decayed(self, decay: float) -> Self:
+        input_sum = None if self.input_sum is None else self.input_sum * decay
+        return replace(self.scaled(decay), input_sum=input_sum)
+
+    def absorb(self, newer: Self) -> Self | None:
+        """`G = Σ tr(A) G` and `A = Σ tr(G) A / Σ tr(G) tr(A)`: exact if they share a factor."""
+        if not (self.merges and self._same_layer(newer)):
+            return None
+        old_g, old_a = self.output_factor, self.input_factor
+        new_g, new_a = newer.output_factor, newer.input_factor
+        inputs = _trace(old_g) * old_a + _trace(new_g) * new_a
+        total = _trace(inputs)
+        return replace(
+            self.beside(newer)[1],
+            output_factor=_trace(old_a) * old_g + _trace(new_a) * new_g,
+            input_factor=(inputs / total).where(total > 0, 0),
+        )
+
+    def beside(self, newer: Self) -> tuple[Self, Self]:
+        if self.input_sum is None or not self._same_layer(newer):
+            return self, newer
+        total = self.input_sum if newer.input_sum is None else self.input_sum + newer.input_sum
+        return (
+            replace(self, input_sum=None, keeps_sum=False),
+            replace(newer, input_sum=total, keeps_sum=True),
+        )
+
+    def _same_layer(self, other: Self) -> bool:
+        return (self.blocks, self.groups) == (other.blocks, other.groups)
+
+    def fitted(self, weights: Mapping[str, Tensor]) -> Self:
+        term = self.moved(weights[self._first])
+        shapes = {name: tuple(weights[name].shape) for name in self.shapes}
+        if shapes == self.shapes:
+            return term
+        blocks = layers.blocks_of(shapes, self.transposed)
+        outputs, width, columns = layers.growth(self.blocks, blocks, self.groups)
+
+        def spread(factor: Tensor) -> Tensor:
+            wide = factor.new_zeros(self.groups, width, width)
+            wide[:, columns[:, None], columns] = factor
+            return wide
+
+        return replace(
+            term,
+            shapes=shapes,
+            output_factor=pad_to(term.output_factor, (self.groups, outputs, outputs)),
+            input_factor=spread(term.input_factor),
+            input_sum=None if term.input_sum is None else spread(term.input_sum),
+        )
+
+    def without(self, names: Collection[str]) -> Self:
+        kept = layers.columns_without(self.blocks, names)
+        return replace(
+            self,
+            shapes={name: shape for name, shape in self.shapes.items() if name not in names},
+            input_factor=self.input_factor[:, kept][..., kept],
+            input_sum=None if self.input_sum is None else self.input_sum[:, kept][..., kept],
+        )
+
+    def shrunk(self, amount: float) -> Self:
+        """`G ← (1 − amount) · G + amount · (tr G / n) · I`."""
+        factor = self.output_factor
+        mean = _trace(factor) / factor.shape[-1]
+        identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
+        return replace(self, output_factor=factor.lerp(mean * identity, amount))
+
+    @classmethod
+    def preconditioner(cls, terms: Sequence[Self]) -> Turn:
+        """Multiplies each layer's gradient by `(I + S / damping)⁻¹`."""
+        # A layer that was held with its bias for some tasks and without for others has one S.
+        joined: dict[Blocks, list[tuple[Blocks, Tensor]]] = {}
+        for term in sorted(terms, key=lambda term: -len(term.blocks)):
+            if term.input_sum is not None:
+                layer = next((b for b in joined if set(term.blocks) <= set(b)), term.blocks)
+                joined.setdefault(layer, []).append((term.blocks, term.input_sum))
+
+        @cache
+        def spectrum(layer: Blocks, moving: Blocks) -> tuple[Tensor, Tensor]:
+            return _spectrum(_input_sum(moving, joined[layer]))
+
+        @lru_cache(maxsize=_DAMPINGS_KEPT * len(joined))
+        def inverse(layer: Blocks, moving: Blocks, damping: float) -> Tensor:
+            values, vectors = spectrum(layer, moving)
+            kept = 1 / (1 + values / damping)
+            return ((vectors * kept.unsqueeze(-2)) @ vectors.mT).to(joined[layer][0][1])
+
+        def turn(gradients: Mapping[str, Tensor], damping: Mapping[str, float]) -> None:
+            for layer in joined:
+                # A frozen bias cannot make up for the weight's move, so it leaves S too.
+                if moving := tuple(block for block in layer if block.name in gradients):
+                    right = inverse(layer, moving, damping[moving[0].name])
+                    matrix = layer_matrix(moving, gradients, len(right)).to(right)
+                    for name, values in split_matrix(moving, matrix.bmm(right)).items():
+                        gradients[name].copy_(values)
+
+        return turn
+
+
+def _diagonals(factors: Tensor) -> Tensor:
+    return factors.diagonal(0, -2, -1)
+
+
+def _trace(factors: Tensor) -> Tensor:
+    return _diagonals(factors).sum(-1)[..., None, None]
+
+
+def _semidefinite(factor: Tensor) -> bool:
+    """Symmetric, and with no eigenvalue further below zero than float32 rounding explains."""
+    factor = factor.to(torch.promote_types(factor.dtype, torch.float32))
+    if (_diagonals(factor) < 0).any():
+        return False
+    unit = factor / _trace(factor).clamp_min(torch.finfo(factor.dtype).tiny)
+    if (unit - unit.mT).abs_().gt_(1e-4).any():
+        return False
+    _diagonals(unit).add_(1e-4)
+    return not torch.linalg.cholesky_ex(unit).info.any()
+
+
+def _input_sum(blocks: Blocks, sums: list[tuple[Blocks, Tensor]]) -> Tensor:
+    def spans(blocks: Blocks) -> dict[Block, slice]:
+        edges = pairwise(accumulate((block.columns for block in blocks), initial=0))
+        return {block: slice(*edge) for block, edge in zip(blocks, edges, strict=True)}
+
+    width, to = sum(block.columns for block in blocks), spans(blocks)
+    total = sums[0][1].new_zeros(len(sums[0][1]), width, width)
+    for own_blocks, input_sum in sums:
+        of = spans(own_blocks)
+        for row, column in product(to.keys() & of.keys(), repeat=2):
+            total[:, to[row], to[column]] += input_sum[:, of[row], of[column]]
+    return total
+
+
+def _spectrum(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Eigenvalues and eigenvectors in float64, with eigenvalues that are only rounding set to zero.
+
+    A tiny damping would otherwise block directions that no old task uses. Rounding each entry by ε
+    moves the eigenvalue of v by at most ε |v|ᵀ |S| |v|.
+    """
+    wide = (matrix.cpu() if matrix.is_mps else matrix).double()
+    values, vectors = torch.linalg.eigh(wide)
+    spread = (vectors.abs() * (wide.abs() @ vectors.abs())).sum(-2)
+    solver = values[..., -1:] * torch.finfo(torch.float64).eps
+    return values.where(values > 2 * (spread * torch.finfo(matrix.dtype).eps + solver), 0), vectors

@@ -1,0 +1,30 @@
+"""Frozen 4-bit and 8-bit weights of bitsandbytes, seen as the numbers that they stand for."""
+
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def is_quantised(parameter: Tensor) -> bool:
+    if getattr(parameter, "quant_state", None) is not None:
+        return True
+    return parameter.dtype == torch.int8 and hasattr(parameter, "SCB")
+
+
+def outline(parameter: Tensor) -> Tensor:
+    """A tensor with the weight's true shape and its device. If it is quantised, of no memory."""
+    if not is_quantised(parameter):
+        return parameter
+    shape = getattr(parameter, "quant_state", parameter).shape
+    return torch.zeros((), dtype=torch.float32, device=parameter.device).expand(shape)
+
+
+def dequantised(layer: Any, weight: Any) -> Tensor:
+    """An 8-bit weight hands its scales to its layer at the first forward pass."""
+    if hasattr(weight, "quant_state"):
+        functional = import_module("bitsandbytes.functional")
+        return functional.dequantize_4bit(weight.data, weight.quant_state)
+    scales = layer.state.SCB if weight.SCB is None else weight.SCB
+    return weight.data * (scales.float()[:, None] / 127)
