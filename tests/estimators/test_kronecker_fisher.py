@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 import limpet
 from limpet import KroneckerFisher
-from limpet.gradients import kronecker_sums
+from limpet.gradients import kronecker_sums, moments
 from tests import reference, zoo
 from tests.helpers import Net, assert_same, batches, data, mlp, shake, treatments, value
 
@@ -128,7 +128,7 @@ def test_a_side_too_wide_gets_the_diagonal(monkeypatch):
 
 def test_large_factors_are_announced_before_they_are_allocated(monkeypatch):
     monkeypatch.setattr(kronecker_sums, "MANY_BYTES", 100)
-    monkeypatch.delattr(kronecker_sums._OuterProducts, "add")
+    monkeypatch.delattr(moments.OuterProducts, "add")
     size = 8 * ((6 + 1) ** 2 + 5**2 + (5 + 1) ** 2 + 3**2)
     with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match=f"{size} bytes"):
         limpet.importance(mlp(6, 5, 3), [data(features=6)], KroneckerFisher())

@@ -1,6 +1,6 @@
 """The Kronecker-factored Fisher information."""
 
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from limpet.estimators.base import LABELS_OF_KIND, Estimator, describe_examples, summarise
@@ -12,6 +12,10 @@ from limpet.terms import Curvature, Diagonal
 
 MERGE_IN_WORDS = (
     "After each task the terms are merged into one that has the partial traces of their sum."
+)
+_RANK_IN_WORDS = (
+    "Each is kept as its {} leading eigenpairs after scaling to a unit diagonal (from a streaming "
+    "sketch on wide sides), plus what they leave of its diagonal. "
 )
 
 
@@ -28,6 +32,9 @@ class KroneckerFisher(Estimator):
         max_examples: Use this many examples, drawn uniformly without replacement from all the data.
         merge: Keep a single term near the sum of the tasks' terms, so that time and memory do not
             grow with the tasks. It needs `anchors="latest"`.
+        rank: Keep each factor as this many columns plus a diagonal, `U Uᵀ + diag(r)`. Its diagonal
+            stays exact, memory is linear in the layer's width, and no side is too wide. Under
+            `adapters=`, no copy of the frozen base is kept. 32 suits language models.
 
     Example:
         >>> model = torch.nn.Linear(4, 3)
@@ -41,39 +48,45 @@ class KroneckerFisher(Estimator):
     _: KW_ONLY
     max_examples: int | None = None
     merge: bool = False
+    rank: int | None = None
 
     def __post_init__(self) -> None:
         check_choice("kind", self.kind, list(LABELS_OF_KIND))
         check_choice("merge", self.merge, [False, True])
         self._check_counts("max_examples")
+        if self.rank is not None:
+            self._check_counts("rank")
 
     def estimate(self, task: Task) -> Curvature:
         task = task.subset(self.max_examples)
-        sums = KroneckerSums(task.parameters)
+        sums = KroneckerSums(task.parameters, self.rank)
         tally = accumulate(task, self.kind, sums)
         unfactored = task.processes.union(sums.unfactored)
+        factors = "Kronecker factors" + ("" if self.rank is None else f" of rank {self.rank}")
         treatments = {
             name: f"diagonal Fisher, since {unfactored[name]}; {treatment}"
             if name in unfactored
-            else f"Kronecker factors; {treatment}"
+            else f"{factors}; {treatment}"
             for name, treatment in tally.treatments.items()
         }
         diagonals = sums.diagonal.means(task, tally.examples)
         terms = [
             *(Diagonal.of(name, values) for name, values in diagonals.items()),
-            *(replace(term, merges=self.merge) for term in sums.factors(task, tally.examples)),
+            *sums.factors(task, tally.examples, self.merge),
         ]
         return Curvature(terms, summarise(tally.examples, task), treatments)
 
     def describe(self) -> str:
         tasks = MERGE_IN_WORDS if self.merge else "One term is kept for each task."
+        cut = "" if self.rank is None else _RANK_IN_WORDS.format(self.rank)
         return (
             f"Kronecker-factored Fisher information ({self.kind}), on "
             f"{describe_examples(self.max_examples)}, with {LABELS_OF_KIND[self.kind]}: for each "
             "linear or convolutional layer, the second moment of its inputs (the bias as one more "
-            "input) times that of the gradients at its outputs. Other parameters get the diagonal "
-            f"Fisher. The model is in evaluation mode. {tasks}"
+            f"input) times that of the gradients at its outputs. {cut}Other parameters get the "
+            f"diagonal Fisher. The model is in evaluation mode. {tasks}"
         )
 
     def meaning(self) -> dict[str, Any]:
-        return {"kind": self.kind, "merge": self.merge}
+        cut = {} if self.rank is None else {"rank": self.rank}
+        return {"kind": self.kind, "merge": self.merge, **cut}

@@ -10,6 +10,7 @@ from torch import Tensor
 from limpet.gradients.diagonal_sums import DiagonalSums, piece_size
 from limpet.gradients.engine import ChunkSums, Deltas
 from limpet.gradients.graph import RESHAPES, Graph, Node, operation, output_shape
+from limpet.gradients.layer_sums import LayerSums, Totals, layer_term
 from limpet.gradients.planning import Plan
 from limpet.gradients.routes import Use
 from limpet.gradients.rules.base import Layout, Product
@@ -20,100 +21,41 @@ from limpet.gradients.rules.normalisation import ChannelBias
 from limpet.likelihoods import Distribution
 from limpet.support.precision import wide_dtype
 from limpet.task import Task
-from limpet.terms import Kronecker
-from limpet.terms.layers import Block
+from limpet.terms import Term
+from limpet.terms.layers import Block, Blocks
 
 WIDEST_SIDE = 8192
 MANY_BYTES = 2**30
-_BAND = 192
 _TOO_WIDE = "a side is too wide to store"
-
-
-class _OuterProducts:
-    """Σ v vᵀ for each group. Only the upper bands are computed, which nearly halves the work."""
-
-    def __init__(self) -> None:
-        self._upper: Tensor | None = None
-
-    def add(self, vectors: Tensor) -> None:
-        """Take (examples, groups, vectors, width)."""
-        vectors = vectors.transpose(0, 1).flatten(1, 2)
-        width = vectors.shape[-1]
-        if self._upper is None:
-            self._upper = vectors.new_zeros(len(vectors), width, width)
-        band = _BAND if vectors.is_cpu else width
-        for start in range(0, width, band):
-            rows, columns = slice(start, start + band), slice(start, None)
-            self._upper[:, rows, columns] += vectors[..., rows].mT @ vectors[..., columns]
-
-    def total(self) -> Tensor | None:
-        return None if self._upper is None else self._upper.triu() + self._upper.triu(1).mT
-
-
-class _LayerSums:
-    def __init__(self, blocks: tuple[Block, ...], order: Tensor | None) -> None:
-        self.blocks = blocks
-        self._order = order
-        self.outputs = _OuterProducts()
-        self._inputs = _OuterProducts()
-        self._input_sum: Tensor | int = 0
-        self._count: Tensor | int = 0
-
-    def add_inputs(self, vectors: Tensor, present: Tensor | None) -> None:
-        if present is None:
-            self._count = self._count + vectors.shape[0] * vectors.shape[2]
-        else:
-            vectors = vectors.where(present[:, None, :, None], 0)
-            self._count = self._count + present.sum()
-        self._inputs.add(vectors)
-        self._input_sum = self._input_sum + vectors.sum((0, 2))
-
-    def totals(self) -> dict[str, Tensor]:
-        outputs, inputs, sums = self.outputs.total(), self._inputs.total(), self._input_sum
-        if outputs is None or inputs is None or not isinstance(sums, Tensor):
-            return {}
-        count = torch.as_tensor(self._count).to(inputs)
-        if self._order is not None:
-            inputs, sums = inputs[:, self._order][:, :, self._order], sums[:, self._order]
-        if len(self.blocks) == 2:  # the bias is a column whose input is always one
-            last_row = torch.cat([sums, count.expand(len(sums), 1)], dim=1)
-            inputs = torch.cat([torch.cat([inputs, sums[..., None]], 2), last_row[:, None]], 1)
-        return {"outputs": outputs, "inputs": inputs, "count": count}
 
 
 class KroneckerSums:
     """Factors for the layers that have them, and the diagonal for every other parameter."""
 
-    def __init__(self, parameters: dict[str, Tensor]) -> None:
+    def __init__(self, parameters: dict[str, Tensor], rank: int | None = None) -> None:
         self._parameters = parameters
+        self._rank = rank
         self._bytes = 0
         self.diagonal = DiagonalSums(parameters)
         self.unfactored: dict[str, str] = {}
         """Why a parameter gets the diagonal. Once it has, it always does."""
-        self._layers: dict[tuple[Block, ...], _LayerSums] = {}
+        self._layers: dict[Blocks, LayerSums] = {}
 
     def add_gradient(self, name: str, gradient: Tensor) -> None:
         self.unfactored.setdefault(name, "it is on the general path")
         self.diagonal.add_gradient(name, gradient)
 
-    def factors(self, task: Task, examples: int) -> list[Kronecker]:
-        """Over all of the task's processes."""
-        totals = task.total(
-            {
-                (blocks, part): values
-                for blocks, layer in self._layers.items()
-                for part, values in layer.totals().items()
-            }
-        )
-        return [
-            Kronecker(
-                {block.name: block.shape for block in blocks},
-                totals[blocks, "outputs"].div_(examples),
-                totals[blocks, "inputs"].div_(totals[blocks, "count"].clamp_min(1)),
-                transposed=blocks[0].transposed,
-            )
-            for blocks in dict.fromkeys(blocks for blocks, _ in totals)
-        ]
+    def factors(self, task: Task, examples: int, merges: bool) -> list[Term]:
+        """Over all of the task's processes. Each layer's sums are let go as they are used."""
+        own = {
+            (blocks, key): values
+            for blocks in list(self._layers)
+            for key, values in self._layers.pop(blocks).totals(task.processes.rank).items()
+        }
+        layers: dict[Blocks, Totals] = {}
+        for (blocks, key), values in task.total(own).items():
+            layers.setdefault(blocks, {})[key] = values
+        return [layer_term(b, totals, examples, self._rank, merges) for b, totals in layers.items()]
 
     def start(self, plan: Plan, distribution: Distribution) -> ChunkSums:
         biases = {
@@ -121,22 +63,22 @@ class KroneckerSums:
             for name, uses in plan.uses.items()
             if name not in self.unfactored and (node := _biased_node(plan.graph, uses)) is not None
         }
-        layers, too_wide, bytes_before = [], [], self._bytes
+        layers, too_wide, bytes_before, rank = [], [], self._bytes, self._rank
         for name, uses in plan.uses.items():
             site = uses[0].site
             if name in self.unfactored or not isinstance(site, Product):
                 continue
-            if reason := _why_unfactored(uses):
+            if reason := _why_unfactored(uses, dense=rank is None):
                 self.unfactored[name] = reason
                 too_wide += [name] if reason == _TOO_WIDE else []
                 continue
             stored_inputs_first = isinstance(site, Linear) and not uses[0].transposed
-            blocks: tuple[Block, ...] = (Block(name, uses[0].shape, stored_inputs_first),)
+            blocks: Blocks = (Block(name, uses[0].shape, stored_inputs_first),)
             if (bias := biases.get(site.node)) is not None:
                 blocks += (Block(bias, plan.uses[bias][0].shape),)
             if blocks not in self._layers:
-                self._layers[blocks] = _LayerSums(blocks, site.input_order())
-                entries = _factor_entries(blocks, site.groups)
+                self._layers[blocks] = LayerSums(blocks, site.groups, site.input_order(), rank)
+                entries = _factor_entries(blocks, site.groups) if rank is None else 0
                 self._bytes += entries * wide_dtype(self._parameters[name]).itemsize
             layers.append(_LayerChunk(self._layers[blocks], site, plan.layouts[site]))
         _warn_of_size(too_wide, bytes_before, self._bytes)  # no factor is allocated yet
@@ -149,7 +91,7 @@ class KroneckerSums:
         return _ChunkSums(layers, diagonal, _masks(distribution))
 
 
-def _why_unfactored(uses: list[Use]) -> str | None:
+def _why_unfactored(uses: list[Use], *, dense: bool) -> str | None:
     use, site = uses[0], uses[0].site
     assert isinstance(site, Product)
     if len(uses) > 1:
@@ -159,12 +101,12 @@ def _why_unfactored(uses: list[Use]) -> str | None:
     if isinstance(site, Convolution) and site.transposed:
         return "it belongs to a transposed convolution"
     block = Block("", use.shape)
-    if max(block.shape[0] // site.groups, block.columns) > WIDEST_SIDE:
+    if dense and max(block.shape[0] // site.groups, block.columns) > WIDEST_SIDE:
         return _TOO_WIDE
     return None
 
 
-def _factor_entries(blocks: tuple[Block, ...], groups: int) -> int:
+def _factor_entries(blocks: Blocks, groups: int) -> int:
     outputs = blocks[0].outputs_first[0] // groups
     return groups * (outputs**2 + sum(block.columns for block in blocks) ** 2)
 
@@ -173,14 +115,15 @@ def _warn_of_size(too_wide: list[str], bytes_before: int, bytes_now: int) -> Non
     if too_wide:
         warnings.warn(
             f"{too_wide[0]!r} ({len(too_wide)} weights in all) has a side wider than "
-            f"{WIDEST_SIDE:,}, whose Kronecker factor would not fit. It gets the diagonal Fisher.",
+            f"{WIDEST_SIDE:,}, whose Kronecker factor would not fit. It gets the diagonal Fisher. "
+            "With `rank=32`, no side is too wide.",
             stacklevel=2,
         )
     if bytes_before <= MANY_BYTES < bytes_now:
         warnings.warn(
             f"This task's Kronecker factors take {bytes_now:,} bytes, and several times that while "
-            "they are computed. If that does not fit, use DiagonalFisher, or leave the widest "
-            "layers out with `parameters=`.",
+            "they are computed. If that does not fit, set `rank=32`, use DiagonalFisher, or leave "
+            "the widest layers out with `parameters=`.",
             stacklevel=2,
         )
 
@@ -214,7 +157,7 @@ def _masks(distribution: Distribution) -> list[Tensor]:
 
 @dataclass
 class _LayerChunk:
-    sums: _LayerSums
+    sums: LayerSums
     site: Product
     layout: Layout
     reached: Tensor | None = None
@@ -222,7 +165,7 @@ class _LayerChunk:
 
     def add(self, delta: Tensor, track_reach: bool) -> None:
         vectors = self.site.output_vectors(self.layout.by_example(delta))
-        self.sums.outputs.add(vectors)
+        self.sums.add_outputs(vectors)
         if track_reach:
             reached = vectors.any(3).any(1)
             self.reached = reached if self.reached is None else self.reached | reached

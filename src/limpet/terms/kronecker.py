@@ -2,8 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import cache, cached_property, lru_cache
-from itertools import accumulate, pairwise, product
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -12,11 +11,11 @@ from torch import Tensor
 from limpet.errors import ExtensionError
 from limpet.support.tensors import pad_to
 from limpet.terms import layers
-from limpet.terms.base import Term, Turn
-from limpet.terms.layers import Block, Blocks, layer_matrix, split_matrix
+from limpet.terms.base import Solve, Term, Turn
+from limpet.terms.damping import Inverse, Inverses, layer_preconditioner, shared_columns
+from limpet.terms.layers import Blocks, layer_matrix, split_matrix
+from limpet.terms.spectra import inverse_root, spectrum
 from limpet.weights.changes import Change
-
-_DAMPINGS_KEPT = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,33 +166,23 @@ class Kronecker(Term):
     @classmethod
     def preconditioner(cls, terms: Sequence[Self]) -> Turn:
         """Multiplies each layer's gradient by `(I + S / damping)⁻¹`."""
-        # A layer that was held with its bias for some tasks and without for others has one S.
-        joined: dict[Blocks, list[tuple[Blocks, Tensor]]] = {}
-        for term in sorted(terms, key=lambda term: -len(term.blocks)):
-            if term.input_sum is not None:
-                layer = next((b for b in joined if set(term.blocks) <= set(b)), term.blocks)
-                joined.setdefault(layer, []).append((term.blocks, term.input_sum))
+        return layer_preconditioner([t for t in terms if t.input_sum is not None], _inverses)
 
-        @cache
-        def spectrum(layer: Blocks, moving: Blocks) -> tuple[Tensor, Tensor]:
-            return _spectrum(_input_sum(moving, joined[layer]))
+    @classmethod
+    def solver(cls, terms: Sequence[Self], damping: float) -> Solve:
+        """Divides by the sum's diagonal in the eigenbases of its partial traces."""
+        blocks, groups = terms[0].blocks, terms[0].groups
+        outputs, inputs = [t.output_factor for t in terms], [t.input_factor for t in terms]
+        left, output_sizes = _shared_basis(outputs, inputs)
+        right, input_sizes = _shared_basis(inputs, outputs)
+        sizes = torch.einsum("tgo,tgi->goi", output_sizes, input_sizes)
+        inverse = inverse_root(sizes + damping).square()
 
-        @lru_cache(maxsize=_DAMPINGS_KEPT * len(joined))
-        def inverse(layer: Blocks, moving: Blocks, damping: float) -> Tensor:
-            values, vectors = spectrum(layer, moving)
-            kept = 1 / (1 + values / damping)
-            return ((vectors * kept.unsqueeze(-2)) @ vectors.mT).to(joined[layer][0][1])
+        def solve(b: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            turned = left.mT @ layer_matrix(blocks, b, groups) @ right
+            return split_matrix(blocks, left @ turned.mul_(inverse) @ right.mT)
 
-        def turn(gradients: Mapping[str, Tensor], damping: Mapping[str, float]) -> None:
-            for layer in joined:
-                # A frozen bias cannot make up for the weight's move, so it leaves S too.
-                if moving := tuple(block for block in layer if block.name in gradients):
-                    right = inverse(layer, moving, damping[moving[0].name])
-                    matrix = layer_matrix(moving, gradients, len(right)).to(right)
-                    for name, values in split_matrix(moving, matrix.bmm(right)).items():
-                        gradients[name].copy_(values)
-
-        return turn
+        return solve
 
 
 def _diagonals(factors: Tensor) -> Tensor:
@@ -216,28 +205,30 @@ def _semidefinite(factor: Tensor) -> bool:
     return not torch.linalg.cholesky_ex(unit).info.any()
 
 
-def _input_sum(blocks: Blocks, sums: list[tuple[Blocks, Tensor]]) -> Tensor:
-    def spans(blocks: Blocks) -> dict[Block, slice]:
-        edges = pairwise(accumulate((block.columns for block in blocks), initial=0))
-        return {block: slice(*edge) for block, edge in zip(blocks, edges, strict=True)}
-
-    width, to = sum(block.columns for block in blocks), spans(blocks)
-    total = sums[0][1].new_zeros(len(sums[0][1]), width, width)
-    for own_blocks, input_sum in sums:
-        of = spans(own_blocks)
-        for row, column in product(to.keys() & of.keys(), repeat=2):
-            total[:, to[row], to[column]] += input_sum[:, of[row], of[column]]
-    return total
+def _shared_basis(factors: list[Tensor], others: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """The eigenvectors of `Σ tr(other) · factor`, and each factor's diagonal in that basis."""
+    total = torch.zeros_like(factors[0])
+    for factor, other in zip(factors, others, strict=True):
+        total.addcmul_(factor, _trace(other))
+    values, vectors = spectrum(total)
+    vectors = vectors.to(total)
+    sizes = torch.stack([(factor @ vectors).mul_(vectors).sum(1) for factor in factors])
+    return vectors, sizes.clamp_min_(0) * (values > 0).to(total)
 
 
-def _spectrum(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Eigenvalues and eigenvectors in float64, with eigenvalues that are only rounding set to zero.
+def _inverses(blocks: Blocks, terms: list[Kronecker]) -> Inverses:
+    width = sum(block.columns for block in blocks)
+    total = terms[0].input_factor.new_zeros(terms[0].groups, width, width)
+    for term in terms:
+        assert term.input_sum is not None
+        own, places = shared_columns(term.blocks, blocks), shared_columns(blocks, term.blocks)
+        total[:, places[:, None], places] += term.input_sum[:, own[:, None], own]
+    values, vectors = spectrum(total)
+    like = total.new_zeros(())
 
-    A tiny damping would otherwise block directions that no old task uses. Rounding each entry by ε
-    moves the eigenvalue of v by at most ε |v|ᵀ |S| |v|.
-    """
-    wide = (matrix.cpu() if matrix.is_mps else matrix).double()
-    values, vectors = torch.linalg.eigh(wide)
-    spread = (vectors.abs() * (wide.abs() @ vectors.abs())).sum(-2)
-    solver = values[..., -1:] * torch.finfo(torch.float64).eps
-    return values.where(values > 2 * (spread * torch.finfo(matrix.dtype).eps + solver), 0), vectors
+    def inverse(damping: float) -> Inverse:
+        kept = 1 / (1 + values / damping)
+        right = ((vectors * kept.unsqueeze(-2)) @ vectors.mT).to(like)
+        return lambda matrix: matrix.to(right).bmm(right)
+
+    return inverse
