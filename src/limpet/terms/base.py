@@ -34,6 +34,8 @@ class Term(ABC):
         shapes: The name and shape of each weight.
 
     Example:
+        >>> from dataclasses import dataclass, replace
+        >>> from limpet.extend import Term, check_term
         >>> @dataclass(frozen=True, eq=False)
         ... class Uniform(Term):
         ...     size: torch.Tensor

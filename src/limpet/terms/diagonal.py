@@ -20,6 +20,7 @@ class Diagonal(Term):
     """`C = diag(curvature)` on one parameter: a change Δ costs `Σ curvature · Δ² / 2`.
 
     Example:
+        >>> from limpet.extend import Diagonal
         >>> term = Diagonal.of("weight", torch.tensor([1.0, 2.0]))
         >>> term.multiply({"weight": torch.tensor([3.0, 3.0])})
         {'weight': tensor([3., 6.])}

@@ -77,7 +77,7 @@ class Anchor:
 
     @property
     def tensors(self) -> list[Tensor]:
-        own = [self.values, self.base and self.base.rows]
+        own = [self.values, None if self.base is None else self.base.rows]
         factors = [factor for past in self.adapters for factor in (past.up, past.down)]
         return [tensor for tensor in own if tensor is not None] + factors
 

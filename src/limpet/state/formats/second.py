@@ -15,9 +15,9 @@ from limpet.weights.fingerprints import Fingerprint
 
 
 def encode(everything: Sequence[Held]) -> Encoded:
-    records, tensors = [], {}
+    records, tensors = [], dict[str, Tensor]()
     for index, held in enumerate(everything):
-        terms, anchors, own = [], {}, {}
+        terms, anchors, own = [], {}, dict[str, Tensor]()
         for number, term in enumerate(held.terms):
             values, parts = term.encode()
             terms.append({"values": values, "tensors": list(parts)})
