@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from limpet.estimators.measuring import importance
     from limpet.estimators.memory_aware import MemoryAware
     from limpet.likelihoods import Bernoulli, Categorical, Gaussian
+    from limpet.merging import merge
     from limpet.penalty import Penalty
     from limpet.weights.adapters import Adapter
     from limpet.weights.statistics import freeze_statistics
@@ -34,6 +35,7 @@ __all__ = [
     "Penalty",
     "freeze_statistics",
     "importance",
+    "merge",
 ]
 
 # Loaded on first use, so that `limpet --help` does not wait for torch.
@@ -52,6 +54,7 @@ _HOMES = {
     "Penalty": "penalty",
     "freeze_statistics": "weights.statistics",
     "importance": "estimators.measuring",
+    "merge": "merging",
 }
 
 

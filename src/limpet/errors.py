@@ -33,6 +33,10 @@ class NotFiniteError(DegenerateError):
     """Weights, outputs or curvature hold NaN or infinity, as after training has diverged."""
 
 
+class NotConvergedError(DegenerateError):
+    """An iterative solve did not reach its answer, as when the curvature is nearly singular."""
+
+
 class MismatchError(LimpetError, ValueError):
     """The model does not fit what a penalty holds, or a saved state has other settings."""
 
