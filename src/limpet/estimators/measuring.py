@@ -69,7 +69,7 @@ def importance(
                 name: diagonal[name]
                 if name in diagonal
                 else torch.zeros_like(value, dtype=wide_dtype(value))
-                for name, value in selected.items()
+                for name, value in task.parameters.items()
             }
 
 

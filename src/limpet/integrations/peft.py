@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from limpet import Adapter
+from limpet.errors import BadValueError, UnsupportedError
 from limpet.integrations.extras import from_extra
 
 with from_extra("transformers"):
@@ -14,13 +15,15 @@ with from_extra("transformers"):
     from peft.tuners.tuners_utils import BaseTunerLayer
 
 _PLAIN_LAYERS = (lora.Linear, lora.Embedding, lora.Conv1d, lora.Conv2d, lora.Conv3d)
+_QUANTISED_LAYERS = "peft.tuners.lora.bnb"  # a module that needs bitsandbytes
 
 
 def lora_adapters(model: nn.Module) -> list[Adapter]:
     """The model's LoRA adapters, for `Penalty(..., adapters=lora_adapters)`.
 
     The penalty then measures each frozen base weight W and holds `W + Σ scaling · B A` over the
-    active adapters. It equals the penalty on the merged model.
+    active adapters. It equals the penalty on the merged model. A 4-bit or 8-bit base of
+    bitsandbytes gives the answer of its dequantised twin.
 
     Example:
         >>> model = get_peft_model(pretrained, LoraConfig(r=8))
@@ -35,14 +38,14 @@ def lora_adapters(model: nn.Module) -> list[Adapter]:
     for name, layer in modules.items():
         if isinstance(layer, BaseTunerLayer):
             if reason := _why_not_plain(layer, owners):
-                raise ValueError(
+                raise UnsupportedError(
                     f"The adapted layer {name!r} {reason}, so the change to its weight is not "
                     "scaling · B A. Leave it out of the adapter's targets, or train without "
                     "`adapters=` and hold the adapter's own parameters."
                 )
             adapters += _adapters_of(layer)
     if not adapters:
-        raise ValueError(
+        raise BadValueError(
             "The model has no LoRA layer. Create the penalty after `get_peft_model`, or leave "
             "`adapters=` out."
         )
@@ -51,7 +54,7 @@ def lora_adapters(model: nn.Module) -> list[Adapter]:
 
 def _why_not_plain(layer: Any, owners: Counter[Any]) -> str | None:
     base = layer.get_base_layer()
-    if type(layer) not in _PLAIN_LAYERS:
+    if type(layer) not in _PLAIN_LAYERS and type(layer).__module__ != _QUANTISED_LAYERS:
         return f"is a {type(layer).__module__}.{type(layer).__name__} and no plain LoRA layer"
     if layer.lora_variant or any(layer.lora_bias.values()):
         return "uses DoRA, `lora_bias` or another variant of LoRA"

@@ -9,6 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+# With this flag, evaluation mode makes a 4-bit layer of bitsandbytes repack its weight for good.
+_REPACKS = "support_avx512bf16_for_cpu"
+
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
@@ -53,6 +56,9 @@ def _keep_tensors(stack: ExitStack, module: nn.Module) -> None:
             stack.callback(_restore_buffer, module, name, buffer, buffer.detach().clone())
     if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
         stack.callback(module.weight.data.copy_, module.weight.detach().clone())
+    if getattr(module, _REPACKS, False):
+        stack.callback(setattr, module, _REPACKS, True)
+        setattr(module, _REPACKS, False)
 
 
 def _restore_buffer(module: nn.Module, name: str, buffer: Tensor, values: Tensor) -> None:

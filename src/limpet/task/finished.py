@@ -1,7 +1,7 @@
 """A finished task as the estimators see it: a model, its data and what its outputs mean."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,6 +21,7 @@ from limpet.task.independence import Independence
 from limpet.task.isolation import isolated
 from limpet.task.running import Runner
 from limpet.weights.parameters import unwrap
+from limpet.weights.stand_ins import standing_in
 
 
 @dataclass
@@ -185,7 +186,10 @@ def open_task(
         getattr(o, "generator", None) for o in (batches, getattr(batches, "sampler", None))
     ]
     model = unwrap(model)
-    with isolated(model, parameters.values(), whole_batches=whole_batches):
+    with ExitStack() as stack:
+        stand_ins = stack.enter_context(standing_in(model))
+        parameters = {name: stand_ins.get(value, value) for name, value in parameters.items()}
+        stack.enter_context(isolated(model, parameters.values(), whole_batches=whole_batches))
         device = "cpu" if generator is None else generator.device
         # Processes that were seeded alike must still draw independently.
         seeds = torch.randint(2**62, (processes.size,), generator=generator, device=device)

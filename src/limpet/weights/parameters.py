@@ -116,7 +116,8 @@ def select(model: nn.Module, names: Iterable[str] | None) -> dict[str, Tensor]:
         )
     selected = {name: parameter for name, parameter in everything.items() if name in wanted}
     for name, parameter in selected.items():
-        _require_ordinary(name, parameter)
+        if not (is_quantised(parameter) and isinstance(_owner(model, name), nn.Linear)):
+            _require_ordinary(name, parameter)
     return selected
 
 

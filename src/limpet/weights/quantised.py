@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from limpet.errors import UnsupportedError
+
 
 def is_quantised(parameter: Tensor) -> bool:
     if getattr(parameter, "quant_state", None) is not None:
@@ -24,6 +26,12 @@ def outline(parameter: Tensor) -> Tensor:
 def dequantised(layer: Any, weight: Any) -> Tensor:
     """An 8-bit weight hands its scales to its layer at the first forward pass."""
     if hasattr(weight, "quant_state"):
+        if getattr(weight.quant_state, "packing_format_for_cpu", False):
+            raise UnsupportedError(
+                "bitsandbytes has repacked a 4-bit weight for inference on this CPU, which rounds "
+                "it anew and cannot be undone. Load the model again, and call `model.train()` "
+                "before it first runs."
+            )
         functional = import_module("bitsandbytes.functional")
         return functional.dequantize_4bit(weight.data, weight.quant_state)
     scales = layer.state.SCB if weight.SCB is None else weight.SCB
