@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 import limpet
 from limpet import KroneckerFisher
 from limpet.errors import ArgumentError, MismatchError, NotFiniteError
+from limpet.extend import check_estimator
 from limpet.gradients import kronecker_sums
 from limpet.integrations.peft import lora_adapters
 from tests import zoo
@@ -58,6 +59,11 @@ def assert_near_the_cut(actual, x, rank):
     torch.testing.assert_close(actual.diagonal().double(), whole.diagonal(), rtol=1e-5, atol=0)
     expected = cut(whole, rank) * scale
     assert (actual * scale - expected).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.parametrize("merge", [False, True])
+def test_the_contract_of_an_estimator(merge):
+    check_estimator(KroneckerFisher(rank=2, merge=merge))
 
 
 def test_a_factor_is_the_defined_one():

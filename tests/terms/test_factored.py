@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from limpet.errors import ExtensionError, NotFiniteError
+from limpet.extend import check_term
 from limpet.terms import Kronecker, LowRank
 
 SHAPES = {"weight": (6, 8), "bias": (6,)}
@@ -43,6 +44,39 @@ def test_shrinking_moves_the_output_factor_towards_its_mean(like, amount):
     (g,), (a,) = factors(term := low_rank())
     shrunk = (1 - amount) * g + amount * g.trace() / 6 * torch.eye(6).double()
     torch.testing.assert_close(matrix(like(term).shrunk(amount).multiply), torch.kron(shrunk, a))
+
+
+@STRUCTURES
+def test_the_contract_of_a_term(like):
+    check_term(like(low_rank()))
+
+
+@pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        lambda weight: weight,
+        lambda weight: weight.T.contiguous(),
+        lambda weight: weight.view(6, 2, 2, 2),
+        lambda weight: weight.view(6, 2, 2, 2).contiguous(memory_format=torch.channels_last),
+    ],
+    ids=["linear", "transposed", "convolution", "channels last"],
+)
+def test_adding_in_place(layout, dtype, dense):
+    g, a = factors(term := low_rank())
+
+    def by_name(matrix):
+        return {"weight": layout(matrix[:, :8].contiguous()), "bias": matrix[:, 8].clone()}
+
+    change, start = torch.randn(2, 6, 9).double()
+    totals = by_name(start.to(dtype))
+    shapes = {name: tuple(total.shape) for name, total in totals.items()}
+    term = Kronecker(shapes, g, a) if dense else replace(term, shapes=shapes)
+    term = replace(term, transposed=shapes["weight"] == (8, 6))
+    term.add_product(by_name(change), 0.5, dict(totals))
+    expected = start.to(dtype) + 0.5 * g[0] @ change @ a[0]
+    torch.testing.assert_close(totals, by_name(expected.to(dtype)))
 
 
 @STRUCTURES

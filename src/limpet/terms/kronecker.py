@@ -67,6 +67,16 @@ class Kronecker(Term):
         matrix = layer_matrix(self.blocks, changes, self.groups)
         return split_matrix(self.blocks, self.output_factor.bmm(matrix).bmm(self.input_factor))
 
+    def add_product(
+        self, changes: Mapping[str, Tensor], weight: float, totals: dict[str, Tensor]
+    ) -> None:
+        if not (parts := layers.in_place_parts(self.blocks, self.input_factor, changes, totals)):
+            return super().add_product(changes, weight, totals)
+        outputs, turned = self.output_factor[0], layers.parts_times(parts, self.input_factor[0])
+        for span, _, total in parts:
+            total.addmm_(outputs, turned[:, span], alpha=weight)
+        return None
+
     def multiply_thin(self, changes: Mapping[str, Change]) -> Mapping[str, Change]:
         if self.groups > 1:
             return super().multiply_thin(changes)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -25,9 +26,14 @@ class Block:
     def outputs_first(self) -> tuple[int, ...]:
         return self.shape[::-1] if self.transposed else self.shape
 
-    @property
+    @cached_property
     def columns(self) -> int:
         return math.prod(self.outputs_first[1:])
+
+    def to_matrix(self, values: Tensor) -> Tensor:
+        if values.ndim == 2:
+            return values.T if self.transposed else values
+        return values.reshape(-1, self.columns)
 
     def to_columns(self, values: Tensor, groups: int) -> Tensor:
         return (values.T if self.transposed else values).reshape(groups, -1, self.columns)
@@ -38,6 +44,7 @@ class Block:
 
 
 Blocks = tuple[Block, ...]
+Parts = list[tuple[slice, Tensor, Tensor]]
 
 
 def blocks_of(shapes: Mapping[str, tuple[int, ...]], transposed: bool) -> Blocks:
@@ -55,6 +62,34 @@ def split_matrix(blocks: Blocks, matrix: Tensor) -> dict[str, Tensor]:
     return {b.name: b.from_columns(piece) for b, piece in zip(blocks, pieces, strict=True)}
 
 
+def in_place_parts(
+    blocks: Blocks, factor: Tensor, changes: Mapping[str, Tensor], totals: Mapping[str, Tensor]
+) -> Parts:
+    """Each block's columns, with its change and a view of its total as (outputs, columns).
+
+    It is empty unless matrix products with the factor can be added straight into the totals.
+    """
+    parts, start = [], 0
+    for block in blocks:
+        total = totals.get(block.name)
+        if total is None or total.dtype != factor.dtype or len(factor) > 1:
+            return []
+        if total.ndim > 2 and not total.is_contiguous():
+            return []
+        span = slice(start, start := start + block.columns)
+        parts.append((span, block.to_matrix(changes[block.name]), block.to_matrix(total)))
+    return parts
+
+
+def parts_times(parts: Parts, right: Tensor) -> Tensor:
+    """The change, as the layer's matrix, times another from the right."""
+    (span, change, _), *others = parts
+    product = change @ right[span]
+    for span, change, _ in others:
+        product.addmm_(change, right[span])
+    return product
+
+
 def thin_matrix(blocks: Blocks, changes: Mapping[str, Change]) -> tuple[Tensor, Tensor]:
     """The matrix of a layer of one group as (outputs, rank) times (rank, inputs)."""
     lefts, rights = [], []
@@ -64,7 +99,7 @@ def thin_matrix(blocks: Blocks, changes: Mapping[str, Change]) -> tuple[Tensor, 
             lefts.append(change.right.T if block.transposed else change.left)
             rights.append(change.left.T if block.transposed else change.right)
         else:
-            lefts.append(block.to_columns(change, 1)[0])
+            lefts.append(block.to_matrix(change))
             rights.append(torch.eye(block.columns, dtype=change.dtype, device=change.device))
     if len(blocks) == 1:
         return lefts[0], rights[0]

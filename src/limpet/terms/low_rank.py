@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from limpet.errors import ExtensionError, NotFiniteError
@@ -103,6 +104,21 @@ class LowRank(Term):
     def multiply(self, changes: Mapping[str, Tensor]) -> dict[str, Tensor]:
         matrix = self.outputs.times(layer_matrix(self.blocks, changes, self.groups))
         return split_matrix(self.blocks, self.inputs.after(matrix))
+
+    def add_product(
+        self, changes: Mapping[str, Tensor], weight: float, totals: dict[str, Tensor]
+    ) -> None:
+        """With `G = U Uᵀ + r` and `A = V Vᵀ + s`, `G Δ A` is `U (Uᵀ Δ A) + (r Δ V) Vᵀ + r Δ s`."""
+        if not (parts := layers.in_place_parts(self.blocks, self.input_rest, changes, totals)):
+            return super().add_product(changes, weight, totals)
+        u, r, v = self.output_columns[0], self.output_rest.T, self.input_columns[0]
+        along = torch.cat([u.T @ change for _, change, _ in parts], dim=1)
+        left = torch.cat([u, r * layers.parts_times(parts, v)], dim=1)
+        right = torch.cat([self.inputs.after(along[None])[0], v.T])
+        for span, change, total in parts:
+            total.addmm_(left, right[:, span], alpha=weight)
+            total.addcmul_(change * self.input_rest[:, span], r, value=weight)
+        return None
 
     def multiply_thin(self, changes: Mapping[str, Change]) -> Mapping[str, Change]:
         if self.groups > 1:
