@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from limpet.estimators.kronecker_fisher import KroneckerFisher
     from limpet.estimators.measuring import importance
     from limpet.estimators.memory_aware import MemoryAware
-    from limpet.likelihoods import Bernoulli, Categorical, Gaussian
+    from limpet.likelihoods import Bernoulli, Categorical, Gaussian, Loss
     from limpet.merging import merge
     from limpet.penalty import Penalty
     from limpet.weights.adapters import Adapter
@@ -31,6 +31,7 @@ __all__ = [
     "Identity",
     "KroneckerFisher",
     "LimpetError",
+    "Loss",
     "MemoryAware",
     "Penalty",
     "freeze_statistics",
@@ -50,6 +51,7 @@ _HOMES = {
     "Identity": "estimators.identity",
     "KroneckerFisher": "estimators.kronecker_fisher",
     "LimpetError": "errors",
+    "Loss": "likelihoods",
     "MemoryAware": "estimators.memory_aware",
     "Penalty": "penalty",
     "freeze_statistics": "weights.statistics",

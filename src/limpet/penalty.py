@@ -178,6 +178,7 @@ class Penalty:
         optimizer: Any = None,
         generator: torch.Generator | None = None,
         group: Any = None,
+        whole_batches: bool = False,
     ) -> None:
         """Measure a finished task's curvature at the present weights, and start holding them.
 
@@ -185,16 +186,21 @@ class Penalty:
         or is interrupted, so is the penalty.
 
         Args:
-            batches: Any iterable of `x`, `(x, y, ...)` or Hugging Face mappings.
-            likelihood: What the outputs mean. By default, `Categorical()`.
+            batches: Any iterable of `x`, `(x, y, ...)` or Hugging Face mappings. One that cannot
+                be cut into its examples, such as a graph or strings, is taken whole.
+            likelihood: What the outputs mean. By default, `Categorical()`. Outputs that are a
+                `torch.distributions` object need none.
             forward: `forward(model, batch)` returns `(outputs, targets)` or `(outputs, targets,
                 mask)`, for a task's head, a subset of classes or several inputs. It is given slices
-                of batches, and the model without compile or data-parallel wrappers.
+                of batches, and the model without compile or data-parallel wrappers. A mask may hold
+                weights, each of which multiplies its prediction's curvature.
             optimizer: The one that trained the task, for `HessianFree("momentum")`.
             generator: The source of random subsets, sampled labels and starting vectors.
             group: A `torch.distributed` process group. Each of its processes passes its own shard,
                 which may be empty, and all end with the state of the whole data. If one fails, all
                 raise. Without it, the call talks to no other process.
+            whole_batches: Never cut a batch, so that its examples may be coupled, as they are by
+                in-batch negatives or an expert's capacity.
         """
         self._consolidate(
             partial(measure, self.estimator),
@@ -206,6 +212,7 @@ class Penalty:
             forward=forward,
             optimizer=optimizer,
             generator=generator,
+            whole_batches=whole_batches,
         )
 
     def add(
@@ -217,6 +224,7 @@ class Penalty:
         likelihood: Likelihood | None = None,
         forward: Forward | None = None,
         generator: torch.Generator | None = None,
+        whole_batches: bool = False,
     ) -> None:
         """Consolidate with a diagonal from elsewhere, such as Synaptic Intelligence's.
 
@@ -246,6 +254,7 @@ class Penalty:
             forward=forward,
             optimizer=None,
             generator=generator,
+            whole_batches=whole_batches,
         )
 
     def importance(self) -> dict[str, Tensor]:
@@ -344,7 +353,10 @@ class Penalty:
             parameters = select(self._model, names)
             with open_task(self._model, parameters, batches, processes, **options) as task:
                 curvature = calibrated(measure_task, task) if calibrate else measure_task(task)
-            matching = with_task(self._current(), self._settings, curvature, given=anchors)
+                frozen = task.frozen_in_use()
+            matching = with_task(
+                self._current(), self._settings, curvature, given=anchors, frozen=frozen
+            )
         self._replace(matching)
 
     def _encoded(self) -> dict[str, Any]:

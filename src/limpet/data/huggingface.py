@@ -64,6 +64,9 @@ def targets_and_mask(
     present = batch.get(
         "decoder_attention_mask" if _is_encoder_decoder(model) else "attention_mask"
     )
+    if present is not None and present.ndim == 4 and labels is not None:
+        present = None  # it says who attends to whom, and the labels say what counts
+    present = None if present is None else present != 0
     if present is not None and present.shape != logits.shape[:2]:
         raise BadValueError(
             f"The attention mask has shape {tuple(present.shape)} and the logits "

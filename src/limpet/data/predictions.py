@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from limpet.data import huggingface
 from limpet.data.batches import Batch
-from limpet.data.nesting import is_sequence
+from limpet.data.distributions import summary_of
+from limpet.data.nesting import is_sequence, map_tensors
 from limpet.errors import BadTypeError, BadValueError, LimpetError
 from limpet.support.arguments import is_array
 
@@ -38,11 +39,18 @@ class Prediction:
     distribution: torch.distributions.Distribution | None = None
     """What the model returned, if that was no tensor. `outputs` then holds its parameters."""
 
+    def detached(self) -> "Prediction":
+        """Without its graph, to compare later outputs with."""
+        distribution = map_tensors(lambda values: values.detach().clone(), self.distribution)
+        return replace(self, outputs=self.outputs.detach(), distribution=distribution)
+
 
 class Predictor:
     """Runs the model by the user's `forward` or by convention, and learns its habits."""
 
-    def __init__(self, model: nn.Module, forward: Forward | None) -> None:
+    def __init__(self, model: nn.Module, forward: Forward | None, *, losses: bool = False) -> None:
+        self._losses = losses
+        self._field = "loss" if losses else "logits"
         self._model = model
         self._forward = forward
         self._axes: dict[str, int] = {}
@@ -51,13 +59,15 @@ class Predictor:
     def __call__(self, batch: Batch, examples: int | None) -> Prediction:
         """What comes back, unchecked. The number of examples of a whole batch is not known."""
         if self._forward is not None:
-            prediction = _read_result(self._forward(self._model, batch))
+            prediction = _read_result(self._forward(self._model, batch), self._field)
         elif isinstance(batch, Mapping):
             prediction = self._predict_mapping(batch)
         elif is_sequence(batch):
             prediction = self._predict_pair(*batch[:2])
         else:
             prediction = self._predict_pair(batch)
+        if self._losses:
+            prediction = _as_losses(prediction, examples, by_convention=self._forward is None)
         inputs = batch[0] if is_sequence(batch) else batch
         if isinstance(inputs, Mapping):
             prediction = replace(prediction, input_masks=huggingface.attention_masks(inputs))
@@ -70,9 +80,16 @@ class Predictor:
 
     def _predict_mapping(self, batch: Mapping[str, Any]) -> Prediction:
         model = self._model
-        outputs = _logits(_call(model, **huggingface.model_inputs(model, batch)))
+        if self._losses:
+            return self._read(_call(model, **batch))
+        prediction = self._read(_call(model, **huggingface.model_inputs(model, batch)))
+        outputs = prediction.outputs
         targets, mask = huggingface.targets_and_mask(model, batch, outputs)
-        return Prediction(outputs, targets, mask, class_axis=2 if outputs.ndim == 3 else None)
+        class_axis = 2 if outputs.ndim == 3 else None
+        return replace(prediction, targets=targets, mask=mask, class_axis=class_axis)
+
+    def _read(self, result: Any, targets: Any = None) -> Prediction:
+        return _prediction(_field(result, self._field), targets)
 
     def _predict_pair(self, inputs: Any, targets: Any = None) -> Prediction:
         if (is_array(inputs) and not isinstance(inputs, Tensor)) or inputs is None:
@@ -81,16 +98,17 @@ class Predictor:
                 "data with torch.as_tensor, or pass a `forward=` that does."
             )
         if not isinstance(inputs, Mapping):
-            return Prediction(_logits(_call(self._model, inputs)), targets)
+            return self._read(_call(self._model, inputs), targets)
         if not self._takes_keywords:
             # No signature tells: a wrapper takes anything, and `forward(x)` may read `x["x"]`.
             try:
-                return Prediction(_logits(_call(self._model, inputs)), targets)
+                result = _call(self._model, inputs)
             except Exception as error:
                 if isinstance(error, torch.OutOfMemoryError) or _misfit(self._model, **inputs):
                     raise
                 self._takes_keywords = True
                 return self._predict_pair(inputs, targets)
+            return self._read(result, targets)
         return self._predict_mapping(inputs if targets is None else {**inputs, "labels": targets})
 
     def _unsqueezed(self, prediction: Prediction, examples: int | None) -> Prediction:
@@ -105,13 +123,15 @@ class Predictor:
         return replace(prediction, **restored) if restored else prediction
 
 
-def _read_result(result: Any) -> Prediction:
+def _read_result(result: Any, field: str) -> Prediction:
+    if isinstance(result, torch.distributions.Distribution):
+        return _prediction(result)
     if not isinstance(result, tuple | list) or len(result) not in (2, 3):
         raise BadTypeError(
             "`forward` must return (outputs, targets) or (outputs, targets, mask), but returned "
             f"{type(result).__name__}. Without labels, return (outputs, None)."
         )
-    return Prediction(_logits(result[0]), *result[1:])
+    return _prediction(_field(result[0], field), *result[1:])
 
 
 def _misfit(model: nn.Module, /, *args: Any, **kwargs: Any) -> TypeError | None:
@@ -134,19 +154,50 @@ def _call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         ) from error
 
 
-def _logits(result: Any) -> Tensor:
-    outputs = result.get("logits") if isinstance(result, Mapping) else result
-    outputs = getattr(outputs, "logits", outputs)
-    if not isinstance(outputs, Tensor):
+def _field(result: Any, name: str) -> Any:
+    if isinstance(result, torch.distributions.Distribution):
+        return result
+    outputs = result.get(name) if isinstance(result, Mapping) else getattr(result, name, result)
+    if not isinstance(outputs, Tensor | torch.distributions.Distribution):
         raise BadTypeError(
-            f"The model returned {type(result).__name__}, which is no tensor and has no `.logits`. "
+            f"The model returned {type(result).__name__}, which is no tensor and has no `.{name}`. "
             + _FORWARD_REMEDY
         )
     return outputs
 
 
+def _prediction(outputs: Any, targets: Any = None, mask: Any = None) -> Prediction:
+    if isinstance(outputs, Tensor):
+        return Prediction(outputs, targets, mask)
+    return Prediction(summary_of(outputs), targets, mask, distribution=outputs)
+
+
+def _as_losses(prediction: Prediction, examples: int | None, *, by_convention: bool) -> Prediction:
+    losses, has_targets = prediction.outputs, prediction.targets is not None
+    if prediction.distribution is not None or (
+        by_convention and has_targets and losses.shape[1:].numel() > 1
+    ):
+        raise BadValueError(
+            "Loss() needs each example's loss, but the model returned predictions. Pass "
+            "`forward=lambda model, batch: (losses, None)`, or another `likelihood=`."
+        )
+    if losses.ndim == 0 and examples != 1:
+        raise BadValueError(
+            "Loss() needs each example's own loss, but got one number for the whole batch. Compute "
+            'it in `forward=` with `reduction="none"`, or for one example at a time, and return '
+            "(losses, None)."
+        )
+    return Prediction(losses.reshape(1) if losses.ndim == 0 else losses, None, prediction.mask)
+
+
 def check_prediction(prediction: Prediction, examples: int | None, why_whole: str = "") -> None:
     """Each role must have a row for each example. In a whole batch, the outputs count those."""
+    if prediction.distribution is not None and prediction.outputs.ndim < 2:
+        raise BadValueError(
+            f"The {type(prediction.distribution).__name__} distribution has an empty "
+            "`batch_shape`, whose first axis must hold the examples. Leave that axis out of "
+            "`Independent`."
+        )
     if prediction.outputs.ndim == 0:
         raise BadValueError(
             "The model returned one number for the whole batch, probably its loss, but curvature "

@@ -10,6 +10,7 @@ from limpet.data.batches import Batch, take
 from limpet.data.subsets import Reservoir
 from limpet.errors import DegenerateError
 from limpet.estimators.diagonal_fisher import DiagonalFisher
+from limpet.likelihoods import Distribution
 from limpet.task import Task
 from limpet.terms.curvature import Curvature
 
@@ -34,11 +35,19 @@ class _Tapped:
             yield batch
 
 
+def _truest_kind(task: Task, batch: Batch) -> str:
+    """Of those that the likelihood can give in a few passes."""
+    distribution = task.distribution(batch if task.is_whole(batch) else take(batch, slice(4)))
+    kinds = distribution.kinds
+    is_slow = kinds[0] == "exact" and distribution.exact_passes > _MOST_EXACT_PASSES
+    return "sample" if is_slow else kinds[0]
+
+
 def calibrated(measure: Callable[[Task], Curvature], task: Task) -> Curvature:
     """What `measure` returns, scaled so that its trace is the Fisher's."""
     # Its own random stream, so that calibrating changes nothing but the scale.
     generator = torch.Generator().manual_seed(task.generator.initial_seed() + 1)
-    reservoir = Reservoir(EXAMPLES, generator)
+    reservoir = Reservoir(EXAMPLES, generator, by_batch=True)
     tapped = _Tapped(task, reservoir)
     curvature = measure(replace(task, source=tapped))
     if not tapped.read:
@@ -46,8 +55,8 @@ def calibrated(measure: Callable[[Task], Curvature], task: Task) -> Curvature:
 
     batches = reservoir.batches(task.processes)
     subset = replace(task, source=batches, generator=generator)
-    passes = subset.distribution(take(batches[0], slice(4))).exact_passes if batches else 0
-    kind = "exact" if max(task.processes.gather(passes)) <= _MOST_EXACT_PASSES else "sample"
+    kinds = task.processes.gather(_truest_kind(subset, batches[0]) if batches else "exact")
+    kind = max(kinds, key=Distribution.kinds.index)
     fisher = DiagonalFisher(kind).estimate(subset)
     own, wanted = task.processes.gather((curvature.trace(), fisher.trace()))[0]
     if not (own > 0 and 0 < wanted < float("inf")):

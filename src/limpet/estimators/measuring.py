@@ -34,6 +34,7 @@ def importance(
     optimizer: Any = None,
     generator: torch.Generator | None = None,
     group: Any = None,
+    whole_batches: bool = False,
 ) -> dict[str, Tensor]:
     """The diagonal of a task's curvature, by parameter name: for pruning, merging or plotting.
 
@@ -63,6 +64,7 @@ def importance(
             forward=forward,
             optimizer=optimizer,
             generator=generator,
+            whole_batches=whole_batches,
         ) as task:
             diagonal = measure(estimator, task).diagonal()
             return {

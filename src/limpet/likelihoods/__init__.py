@@ -3,5 +3,16 @@
 from limpet.likelihoods.base import Distribution, Likelihood
 from limpet.likelihoods.categorical import Categorical
 from limpet.likelihoods.elementwise import Bernoulli, Gaussian
+from limpet.likelihoods.loss import Loss
+from limpet.likelihoods.returned import bind, likelihood_of
 
-__all__ = ["Bernoulli", "Categorical", "Distribution", "Gaussian", "Likelihood"]
+__all__ = [
+    "Bernoulli",
+    "Categorical",
+    "Distribution",
+    "Gaussian",
+    "Likelihood",
+    "Loss",
+    "bind",
+    "likelihood_of",
+]

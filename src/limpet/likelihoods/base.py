@@ -1,25 +1,33 @@
 """What every likelihood offers to the estimators."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from limpet.data.predictions import Prediction
+from limpet.errors import BadValueError, NotFiniteError, UnsupportedError
 
 
 class Distribution(ABC):
     """The model's predictive distribution for one batch.
 
     A *position* is one thing predicted for an example: a token, a pixel or an output. Vectors have
-    the outputs' shape, are at least float32, and are zero at positions that do not count.
+    the outputs' shape, are at least float32, and are zero at positions that do not count. A
+    position's weight multiplies its curvature, so vectors carry the weight's square root.
     """
 
     prediction: Prediction
     counted: Tensor
     """(examples, positions), false where a target is ignored or masked."""
+    weights: Tensor | None = None
+    """(examples, positions), if the mask holds other values than 0 and 1."""
+    event_size: int = 1
+    """How many positions make one prediction, as the dimensions of an action do."""
+    kinds: tuple[str, ...] = ("exact", "sample", "empirical")
+    """Those that it can give, the one closest to the true Fisher first."""
 
     @property
     def outputs(self) -> Tensor:
@@ -50,6 +58,24 @@ class Distribution(ABC):
     def counted_outputs(self) -> Tensor:
         """The outputs themselves, as a vector."""
 
+    def divergence(self, then: "Distribution") -> Tensor:
+        """KL(then ‖ self), weighted, as (examples, positions), with the graph of these outputs.
+
+        `then` is what the same likelihood made of earlier outputs for the same batch.
+        """
+        raise UnsupportedError(f"{type(self).__name__} must define `divergence` to measure drift.")
+
+    @property
+    def predictions(self) -> float:
+        """How many count, by weight: what a sum of divergences is divided by."""
+        total = self.counted if self.weights is None else self.weights.where(self.counted, 0)
+        return float(total.sum()) / self.event_size
+
+    def _weighted(self, values: Tensor, power: float = 1) -> Tensor:
+        """Values of (examples, positions), times a power of their weights."""
+        values = values if self.weights is None else values * self.weights**power
+        return values.where(self.counted, 0)
+
     @cached_property
     def _counted_positions(self) -> list[int]:
         return self.counted.any(0).nonzero().flatten().tolist()
@@ -72,55 +98,15 @@ class Likelihood(ABC):
 
 def require_targets(targets: Tensor | None) -> Tensor:
     if targets is None:
-        raise ValueError(
+        raise BadValueError(
             "This estimator needs the true labels, but the batches hold none. Pass (x, y) batches, "
             'or use the kind "exact" or "sample", which need no labels.'
         )
     return targets
 
 
-def squeezed(shape: Sequence[int]) -> tuple[int, ...]:
-    """A shape without its axes of length one, so that (N, 1) labels compare equal to (N)."""
-    return tuple(size for size in shape if size != 1)
-
-
-def read_mask(prediction: Prediction, positions: Sequence[int]) -> Tensor:
-    """The mask as (examples, positions). It may cover only the leading axes of the positions."""
-    outputs, mask = prediction.outputs, prediction.mask
-    counted = outputs.new_ones((len(outputs), *positions), dtype=torch.bool)
-    if mask is not None:
-        shape = (len(outputs), *positions)
-        same_axes = mask.ndim == len(shape) and all(
-            size in (1, wanted) for size, wanted in zip(mask.shape, shape, strict=True)
-        )
-        if not same_axes and not _covers_leading_axes(mask.shape[1:], positions):
-            raise ValueError(
-                f"A mask of shape {tuple(mask.shape)} does not fit outputs of shape "
-                f"{tuple(outputs.shape)}. Give one value for each example or each prediction."
-            )
-        if mask.dtype != torch.bool and ((mask != 0) & (mask != 1)).any():
-            raise ValueError("The mask holds values other than 0 and 1. Pass a boolean mask.")
-        mask = mask.to(outputs.device, torch.bool)
-        if not same_axes:
-            counted, mask = (
-                counted.view(len(mask), mask[0].numel(), -1),
-                mask.reshape(len(mask), -1, 1),
-            )
-        counted = counted & mask
-    return counted.reshape(len(outputs), -1)
-
-
-def _covers_leading_axes(shape: Sequence[int], positions: Sequence[int]) -> bool:
-    """A (1, 4) mask on (4, 4, 4) positions does not: its 4 is meant for a later axis."""
-    sizes = squeezed(shape)
-    if sizes == squeezed(positions):
-        return True
-    last = max((axis + 1 for axis, size in enumerate(shape) if size != 1), default=0)
-    return tuple(shape[:last]) == tuple(positions[:last])
-
-
 def require_finite(values: Tensor, counted: Tensor, role: str) -> None:
     if not (values.isfinite() | ~counted).all():
-        raise ValueError(
+        raise NotFiniteError(
             f"The {role} hold NaN or infinity. Check the data, and whether training diverged."
         )

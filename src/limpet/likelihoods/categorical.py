@@ -4,23 +4,20 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from limpet.data.predictions import Prediction
-from limpet.likelihoods.base import (
-    Distribution,
-    Likelihood,
-    read_mask,
-    require_finite,
-    require_targets,
-    squeezed,
-)
-from limpet.support.precision import widen
+from limpet.errors import BadTypeError, BadValueError
+from limpet.likelihoods.base import Distribution, Likelihood, require_finite, require_targets
+from limpet.likelihoods.masks import read_mask, squeezed
+from limpet.support.precision import wide_dtype, widen
 
 # Stands in for log 0, so that classes masked with −inf give zeros and not NaN.
 _LOG_ZERO = -1e4
+_BLOCK = 256
 
 
 @dataclass(frozen=True)
@@ -48,25 +45,25 @@ class Categorical(Likelihood):
 
     def __post_init__(self) -> None:
         if not isinstance(self.dim, int | None) or not isinstance(self.ignore_index, int):
-            raise TypeError(f"`dim` and `ignore_index` must be whole numbers, but got {self}.")
+            raise BadTypeError(f"`dim` and `ignore_index` must be whole numbers, but got {self}.")
 
     def bind(self, prediction: Prediction) -> Distribution:
         shape = tuple(prediction.outputs.shape)
         axis = self._class_axis(prediction) if squeezed(shape[1:]) else None
         if axis is None or shape[axis] < 2:
-            raise ValueError(
+            raise BadValueError(
                 f"Outputs of shape {shape} hold a single logit, and a softmax over one class is "
                 "constant. Pass `likelihood=limpet.Bernoulli()` for a binary logit or "
-                "`limpet.Gaussian()` for regression. If these are losses, pass a `forward=` that "
-                "returns the logits."
+                "`limpet.Gaussian()` for regression. If these are losses, pass `limpet.Loss()`, or "
+                "a `forward=` that returns the logits."
             )
-        return _Softmax(prediction, axis, self.ignore_index)
+        return Softmax(prediction, axis, self.ignore_index)
 
     def _class_axis(self, prediction: Prediction) -> int:
         shape, targets = tuple(prediction.outputs.shape), prediction.targets
         if self.dim is not None:
             if not 0 < abs(self.dim) < len(shape):
-                raise ValueError(
+                raise BadValueError(
                     f"`dim={self.dim}` is not a class axis of outputs of shape {shape}. "
                     "Axis 0 holds the examples; name one of the others."
                 )
@@ -82,21 +79,36 @@ class Categorical(Likelihood):
         if len(axes) > 1:
             axes = [axis for axis in axes if shape[axis] > 1] or axes[:1]
         if len(axes) > 1:
-            raise ValueError(
+            raise BadValueError(
                 f"The class axis of outputs of shape {shape} could be any of {axes}. Declare it: "
                 "`likelihood=limpet.Categorical(dim=1)` for channels, `dim=-1` for tokens."
             )
         return axes[0]
 
 
-def _misfit(shape: tuple[int, ...], targets: Tensor) -> ValueError:
-    return ValueError(
+def warn_of_embeddings(outputs: Tensor) -> None:
+    """For outputs that are read as logits only because nobody said what they are."""
+    rows = widen(outputs.detach()[:8]).reshape(-1, outputs.shape[-1])[:64]
+    tolerance = max(1e-5, torch.finfo(outputs.dtype).eps)
+    is_one_hot = bool(((rows != 0).sum(-1) == 1).all())
+    if ((rows.norm(dim=-1) - 1).abs() < tolerance).all() and not is_one_hot:
+        warnings.warn(
+            "The outputs have unit length, as embeddings do, but their dimensions are read as the "
+            "logits of classes. Pass `likelihood=limpet.Gaussian()` to hold the embeddings "
+            "themselves, or return their scores against the batch from `forward=`, with "
+            "`whole_batches=True`. If they are logits, pass `likelihood=limpet.Categorical()`.",
+            stacklevel=2,
+        )
+
+
+def _misfit(shape: tuple[int, ...], targets: Tensor) -> BadValueError:
+    return BadValueError(
         f"Targets of shape {tuple(targets.shape)} do not fit outputs of shape {shape}. Give one "
         "class index for each prediction, or choose another `likelihood=`."
     )
 
 
-class _Softmax(Distribution):
+class Softmax(Distribution):
     """Works on logits arranged as (examples, positions, classes)."""
 
     def __init__(self, prediction: Prediction, axis: int, ignore_index: int) -> None:
@@ -107,7 +119,8 @@ class _Softmax(Distribution):
         mask = prediction.mask
         if mask is not None and mask.ndim == prediction.outputs.ndim:  # made to broadcast
             mask = mask.squeeze(axis)
-        self.counted = read_mask(replace(prediction, mask=mask), self._classes_last[1:-1])
+        positions = self._classes_last[1:-1]
+        self.counted, self.weights = read_mask(replace(prediction, mask=mask), positions)
         self._targets = self._read_targets(ignore_index)
         self._logits = self._arrange(self.outputs.detach())
         require_finite(self._logits.amax(-1), self.counted, "outputs")
@@ -115,9 +128,16 @@ class _Softmax(Distribution):
     def _arrange(self, values: Tensor) -> Tensor:
         return values.movedim(self._axis, -1).reshape(len(values), -1, self._classes)
 
-    def _restore(self, vector: Tensor) -> Tensor:
-        vector.masked_fill_(~self.counted.unsqueeze(-1), 0)
+    def _restore(self, vector: Tensor, power: float = 0.5) -> Tensor:
+        if self.weights is not None:
+            vector.mul_(self.weights.unsqueeze(-1) ** power)
+        if len(self._left_out[0]):
+            vector[self._left_out] = 0
         return vector.reshape(self._classes_last).movedim(-1, self._axis)
+
+    @cached_property
+    def _left_out(self) -> tuple[Tensor, ...]:
+        return (~self.counted).nonzero(as_tuple=True)
 
     def _read_targets(self, ignore_index: int) -> Tensor | None:
         targets = self.prediction.targets
@@ -133,7 +153,7 @@ class _Softmax(Distribution):
         self.counted = self.counted & (labels != ignore_index)
         wrong = self.counted & ((labels < 0) | (labels >= self._classes) | (labels != targets))
         if wrong.any():
-            raise ValueError(
+            raise BadValueError(
                 f"The label {targets[wrong][0].item()} is out of range: the outputs have "
                 f"{self._classes} classes, so labels are whole numbers from 0 to "
                 f"{self._classes - 1}. Renumber them, in `forward=` if need be, or name the label "
@@ -144,7 +164,7 @@ class _Softmax(Distribution):
     def _read_probabilities(self, targets: Tensor) -> Tensor:
         valid = (targets.amin(-1) >= 0) & ((targets.sum(-1) - 1).abs() < 1e-2)
         if not (valid | ~self.counted).all():
-            raise ValueError(
+            raise BadValueError(
                 "The targets have the outputs' shape but are not class probabilities. Pass "
                 "`likelihood=limpet.Gaussian()` for regression or `limpet.Bernoulli()` for "
                 "several labels at once."
@@ -188,38 +208,68 @@ class _Softmax(Distribution):
                 vector[:, position, k + 1 :] = -(log_p[:, k + 1 :] + log_scale[:, k, None]).exp()
                 yield self._restore(vector)
 
+    def _probabilities(self) -> Tensor:
+        """A new tensor, in which the vector is then made: logits are the largest thing held."""
+        self._warn_of_probabilities()
+        return self._logits.softmax(-1, dtype=wide_dtype(self._logits))
+
     def sample(self, generator: torch.Generator) -> Tensor:
-        probabilities = self._log_probabilities.exp()
-        cumulative = probabilities.cumsum(-1)
-        draws = self._uniform(generator).unsqueeze(-1).to(cumulative) * cumulative[..., -1:]
-        labels = torch.searchsorted(cumulative, draws).clamp_max_(self._classes - 1)
-        return self._score(probabilities, labels)
+        probabilities = self._probabilities()
+        draws = self._uniform(generator).unsqueeze(-1).to(probabilities)
+        labels = _quantiles(probabilities, draws)
+        return self._balance(probabilities.neg_(), labels)
 
     def empirical(self) -> Tensor:
-        targets = require_targets(self._targets)
-        probabilities = self._log_probabilities.exp()
+        targets, probabilities = require_targets(self._targets), self._probabilities()
         if targets.ndim == 2:
-            return self._score(probabilities, targets.unsqueeze(-1))
-        score = targets - probabilities * targets.sum(-1, keepdim=True)
-        return self._balance(score, probabilities.argmax(-1, keepdim=True))
-
-    def _score(self, probabilities: Tensor, labels: Tensor) -> Tensor:
-        return self._balance(probabilities.neg_(), labels)
+            return self._balance(probabilities.neg_(), targets.unsqueeze(-1))
+        likeliest = probabilities.argmax(-1, keepdim=True)
+        score = probabilities.mul_(-targets.sum(-1, keepdim=True)).add_(targets)
+        return self._balance(score, likeliest)
 
     def _balance(self, score: Tensor, classes: Tensor) -> Tensor:
         """Set one entry so that the score sums to zero: 1 − p cancels on a confident model."""
         score.scatter_(-1, classes, 0)
         return self._restore(score.scatter_(-1, classes, -score.sum(-1, keepdim=True)))
 
+    def _counted_logits(self) -> Tensor:
+        logits = widen(self._arrange(self.outputs))
+        return logits.where(self.counted.unsqueeze(-1), 0) if len(self._left_out[0]) else logits
+
     def loss(self) -> Tensor:
         targets = require_targets(self._targets)
         self._warn_of_probabilities()
-        logits = self._arrange(self.outputs).where(self.counted.unsqueeze(-1), 0)
-        # In float32, the second derivative p(1 − p) of a confident model would cancel to zero.
-        log_p = logits.double().log_softmax(-1)
+        # Relative to the likeliest class, or the second derivative p(1 − p) would cancel.
+        logits = self._counted_logits()
+        top, likeliest = logits.max(-1, keepdim=True)
+        relative = (logits - top).scatter(-1, likeliest, 0)
+        log_p = relative - relative.exp().scatter(-1, likeliest, 0).sum(-1, keepdim=True).log1p()
         if targets.ndim == 2:
-            return -log_p.gather(-1, targets.unsqueeze(-1)).squeeze(-1).where(self.counted, 0).sum()
-        return -(targets * log_p.clamp_min(_LOG_ZERO)).sum()
+            return -self._weighted(log_p.gather(-1, targets.unsqueeze(-1)).squeeze(-1)).sum()
+        return -self._weighted((targets * log_p.clamp_min(_LOG_ZERO)).sum(-1)).sum()
 
     def counted_outputs(self) -> Tensor:
-        return self._restore(widen(self._logits).clone())
+        return self._restore(widen(self._logits).clone(), power=1)
+
+    def divergence(self, then: Self) -> Tensor:  # type: ignore[override]
+        self._warn_of_probabilities()
+        before, now = (each._counted_logits().log_softmax(-1) for each in (then, self))
+        before = before.detach()
+        log_ratio = before.clamp_min(_LOG_ZERO).sub_(now.clamp_min(_LOG_ZERO))
+        return self._weighted(torch.linalg.vecdot(before.exp(), log_ratio))
+
+
+def _quantiles(probabilities: Tensor, draws: Tensor) -> Tensor:
+    """The class at each draw's place in the cumulative sum, found a block at a time if many."""
+    classes = probabilities.shape[-1]
+    if classes <= 2 * _BLOCK:
+        cumulative = probabilities.cumsum(-1).contiguous()
+        return torch.searchsorted(cumulative, draws * cumulative[..., -1:]).clamp_max_(classes - 1)
+    whole, rest = probabilities.tensor_split([classes - classes % _BLOCK], dim=-1)
+    sums = torch.cat([whole.unflatten(-1, (-1, _BLOCK)).sum(-1), rest.sum(-1, keepdim=True)], -1)
+    block = _quantiles(sums, draws)
+    cumulative, own = sums.cumsum(-1), sums.gather(-1, block)
+    within = (draws * cumulative[..., -1:] - cumulative.gather(-1, block)) / own + 1
+    members = block * _BLOCK + torch.arange(_BLOCK, device=block.device)
+    inside = probabilities.gather(-1, members.clamp_max(classes - 1)) * (members < classes)
+    return (block * _BLOCK + _quantiles(inside, within.clamp(2**-24, 1))).clamp_max_(classes - 1)

@@ -5,21 +5,17 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from limpet.data.predictions import Prediction
-from limpet.likelihoods.base import (
-    Distribution,
-    Likelihood,
-    read_mask,
-    require_finite,
-    require_targets,
-    squeezed,
-)
-from limpet.support.precision import widen
+from limpet.errors import BadValueError
+from limpet.likelihoods.base import Distribution, Likelihood, require_finite, require_targets
+from limpet.likelihoods.masks import read_mask, squeezed
+from limpet.support.precision import wide_dtype, widen
 
 _REARRANGEMENT = re.compile(
     "(View|UnsafeView|Squeeze|Unsqueeze|Select|Slice|Permute|Transpose|Clone|ToCopy)Backward"
@@ -40,7 +36,13 @@ class Bernoulli(Likelihood):
     """
 
     def bind(self, prediction: Prediction) -> Distribution:
-        return _Events(prediction)
+        if _comes_from_sigmoid(prediction.outputs):
+            warnings.warn(
+                "The outputs look like probabilities, but Bernoulli reads them as logits and "
+                "applies a second sigmoid. Return the logits instead.",
+                stacklevel=2,
+            )
+        return Events(prediction)
 
 
 @dataclass(frozen=True)
@@ -55,35 +57,41 @@ class Gaussian(Likelihood):
     """
 
     def bind(self, prediction: Prediction) -> Distribution:
-        return _Normals(prediction)
+        return _UnitNormals(prediction)
 
 
-class _Elementwise(Distribution):
+def read_targets(prediction: Prediction, counted: Tensor) -> Tensor | None:
+    """One for each output, as (examples, positions)."""
+    outputs, targets = prediction.outputs, prediction.targets
+    if targets is None:
+        return None
+    if squeezed(targets.shape[1:]) != squeezed(outputs.shape[1:]):
+        raise BadValueError(
+            f"Targets of shape {tuple(targets.shape)} do not fit outputs of shape "
+            f"{tuple(outputs.shape)}. This likelihood needs one target for each output."
+        )
+    targets = targets.detach().to(outputs.device, wide_dtype(outputs)).reshape(counted.shape)
+    require_finite(targets, counted, "targets")
+    return targets.where(counted, 0)
+
+
+class Elementwise(Distribution):
     """Works on outputs arranged as (examples, positions)."""
 
     def __init__(self, prediction: Prediction) -> None:
         self.prediction = prediction
-        outputs, targets = prediction.outputs, prediction.targets
-        self.counted = read_mask(prediction, outputs.shape[1:])
-        self._values = self._arrange(outputs.detach())
+        self.counted, self.weights = read_mask(prediction, self.outputs.shape[1:])
+        self._values = self._arrange(self.outputs.detach())
         require_finite(self._values, self.counted, "outputs")
-        if targets is not None:
-            if squeezed(targets.shape[1:]) != squeezed(outputs.shape[1:]):
-                raise ValueError(
-                    f"Targets of shape {tuple(targets.shape)} do not fit outputs of shape "
-                    f"{tuple(outputs.shape)}. This likelihood needs one target for each output."
-                )
-            targets = self._arrange(targets.detach().to(self._values))
-            require_finite(targets, self.counted, "targets")
-        self._targets = targets
+        self._targets = read_targets(prediction, self.counted)
 
     @abstractmethod
     def _deviation(self) -> Tensor:
         """The square root of each output's Fisher."""
 
     @abstractmethod
-    def _draw(self, uniform: Tensor) -> Tensor:
-        """The score at targets drawn by inverting the distribution function."""
+    def _draw(self, generator: torch.Generator) -> Tensor:
+        """The score at targets drawn from the model."""
 
     @abstractmethod
     def _score(self, targets: Tensor) -> Tensor: ...
@@ -91,11 +99,14 @@ class _Elementwise(Distribution):
     @abstractmethod
     def _losses(self, values: Tensor, targets: Tensor) -> Tensor: ...
 
+    @abstractmethod
+    def _divergences(self, then: Tensor, now: Tensor) -> Tensor: ...
+
     def _arrange(self, values: Tensor) -> Tensor:
         return widen(values).reshape(self.counted.shape).where(self.counted, 0)
 
-    def _restore(self, vector: Tensor) -> Tensor:
-        return vector.where(self.counted, 0).reshape(self.outputs.shape)
+    def _restore(self, vector: Tensor, power: float = 0.5) -> Tensor:
+        return self._weighted(vector, power).reshape(self.outputs.shape)
 
     @property
     def exact_passes(self) -> int:
@@ -109,17 +120,20 @@ class _Elementwise(Distribution):
             yield self._restore(vector)
 
     def sample(self, generator: torch.Generator) -> Tensor:
-        return self._restore(self._draw(self._uniform(generator).to(self._values)))
+        return self._restore(self._draw(generator))
 
     def empirical(self) -> Tensor:
         return self._restore(self._score(require_targets(self._targets)))
 
     def loss(self) -> Tensor:
         losses = self._losses(self._arrange(self.outputs), require_targets(self._targets))
-        return losses.where(self.counted, 0).sum()
+        return self._weighted(losses).sum()
 
     def counted_outputs(self) -> Tensor:
-        return self._restore(self._values)
+        return self._restore(self._values, power=1)
+
+    def divergence(self, then: Self) -> Tensor:  # type: ignore[override]
+        return self._weighted(self._divergences(then._values, self._arrange(self.outputs)))
 
 
 def _comes_from_sigmoid(outputs: Tensor) -> bool:
@@ -129,25 +143,22 @@ def _comes_from_sigmoid(outputs: Tensor) -> bool:
     return node is not None and node.name() == "SigmoidBackward0"
 
 
-class _Events(_Elementwise):
+class Events(Elementwise):
+    """The outputs are the logits of Bernoulli distributions."""
+
     def __init__(self, prediction: Prediction) -> None:
         super().__init__(prediction)
         if self._targets is not None and ((self._targets < 0) | (self._targets > 1)).any():
-            raise ValueError(
+            raise BadValueError(
                 "A target is out of range: Bernoulli needs them between 0 and 1. To leave "
                 "targets out, return (outputs, targets, mask) from `forward=`."
-            )
-        if _comes_from_sigmoid(self.outputs):
-            warnings.warn(
-                "The outputs look like probabilities, but Bernoulli reads them as logits and "
-                "applies a second sigmoid. Return the logits instead.",
-                stacklevel=2,
             )
 
     def _deviation(self) -> Tensor:
         return ((F.logsigmoid(self._values) + F.logsigmoid(-self._values)) / 2).exp()
 
-    def _draw(self, uniform: Tensor) -> Tensor:
+    def _draw(self, generator: torch.Generator) -> Tensor:
+        uniform = self._uniform(generator).to(self._values)
         return self._score((uniform < self._values.sigmoid()).to(uniform.dtype))
 
     def _score(self, targets: Tensor) -> Tensor:
@@ -163,16 +174,23 @@ class _Events(_Elementwise):
         )
         return mirrored.exp().log1p() - targets * mirrored
 
+    def _divergences(self, then: Tensor, now: Tensor) -> Tensor:
+        happens = then.sigmoid() * (F.logsigmoid(then) - F.logsigmoid(now))
+        return happens + (-then).sigmoid() * (F.logsigmoid(-then) - F.logsigmoid(-now))
 
-class _Normals(_Elementwise):
+
+class _UnitNormals(Elementwise):
     def _deviation(self) -> Tensor:
         return torch.ones_like(self._values)
 
-    def _draw(self, uniform: Tensor) -> Tensor:
-        return torch.special.ndtri(uniform)
+    def _draw(self, generator: torch.Generator) -> Tensor:
+        return torch.special.ndtri(self._uniform(generator).to(self._values))
 
     def _score(self, targets: Tensor) -> Tensor:
         return targets - self._values
 
     def _losses(self, values: Tensor, targets: Tensor) -> Tensor:
         return (values - targets).square() / 2
+
+    def _divergences(self, then: Tensor, now: Tensor) -> Tensor:
+        return self._losses(now, then)

@@ -36,12 +36,12 @@ def _enter_evaluation_mode(stack: ExitStack, model: nn.Module) -> None:
     for module in model.modules():
         stack.callback(setattr, module, "training", module.training)
     for module in training:
-        if type(module).train is not nn.Module.train and _takes_mode(module.train):
+        if type(module).train is not nn.Module.train and takes_mode(module.train):
             stack.callback(module.train, True)  # it may have caches of evaluation mode to clear
         module.training = False
 
 
-def _takes_mode(train: Callable[..., Any]) -> bool:
+def takes_mode(train: Callable[..., Any]) -> bool:
     """Some models use the name `train` for their training loop."""
     return any(
         first.name == "mode" or first.default is True or first.kind is first.VAR_POSITIONAL

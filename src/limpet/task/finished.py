@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from limpet.data.batches import Batch, Whole, count_examples, is_empty
+from limpet.data.packing import unpacked
 from limpet.data.predictions import Forward, Prediction
 from limpet.data.subsets import Reservoir
 from limpet.errors import BadTypeError, BadValueError
-from limpet.likelihoods import Categorical, Distribution, Likelihood
+from limpet.likelihoods import Categorical, Distribution, Likelihood, Loss, likelihood_of
+from limpet.likelihoods.categorical import warn_of_embeddings
 from limpet.support.arguments import check_choice
 from limpet.support.processes import Key, Processes
 from limpet.support.progress import Progress
@@ -22,6 +24,8 @@ from limpet.task.isolation import isolated
 from limpet.task.running import Runner
 from limpet.weights.parameters import unwrap
 from limpet.weights.stand_ins import standing_in
+
+_UNDECLARED = Categorical()
 
 
 @dataclass
@@ -54,15 +58,8 @@ class Task:
 
         A whole batch is run to count its examples, and its first `distribution` is that run's.
         """
-        total = None
-        if isinstance(self.source, Sized):
-            with suppress(TypeError):  # a DataLoader over a stream has no length after all
-                total = len(self.source)
         found = False
-        for number, batch in enumerate(() if self.source is None else self.source, start=1):
-            self.progress.start_batch(number, total)
-            if is_empty(batch):
-                continue
+        for batch in self._read():
             batch = self._cutting.prepare(batch, widened=self.widened)
             if examples := count_examples(batch):
                 found = True
@@ -78,6 +75,22 @@ class Task:
                 "There is no data: `batches` gave no examples. If it is a generator, it may have "
                 "been used up; pass a new one, a list or a DataLoader."
             )
+
+    def _read(self) -> Iterator[Batch]:
+        total = None
+        if isinstance(self.source, Sized):
+            with suppress(TypeError):  # a DataLoader over a stream has no length after all
+                total = len(self.source)
+        for number, batch in enumerate(() if self.source is None else self.source, start=1):
+            self.progress.start_batch(number, total)
+            if not is_empty(batch):
+                yield from unpacked(batch, pad=self.forward is None, together=self.whole_batches)
+
+    def frozen_in_use(self) -> list[str]:
+        """The parameters that the outputs depend on, but that neither train nor are measured."""
+        sources = self._runner.sources
+        used = set().union(*self.processes.gather(sources.parameters if sources else frozenset()))
+        return [n for n, p in self.model.named_parameters() if n in used and not p.requires_grad]
 
     def is_whole(self, batch: Batch) -> bool:
         """Whether a batch from `batches` must not be cut. `batch.rows` then are its examples."""
@@ -99,16 +112,21 @@ class Task:
     def distribution(self, batch: Batch) -> Distribution:
         """Run the model on a batch."""
         try:
-            distribution = self._bind(self._runner.predict(batch, widened=self.widened))
+            prediction = self._runner.predict(batch, widened=self.widened)
+            distribution = self._bind(prediction)
         except Exception:
             if not self.is_whole(batch) and count_examples(batch) == 1:
                 self._check_pair()  # scores against the batch leave one example a single logit
             raise
         if not distribution.outputs.requires_grad:
             raise cut_off_error()
+        if self.likelihood is _UNDECLARED and not self._anything_counted:
+            warn_of_embeddings(prediction.outputs)
         self._anything_counted = self._anything_counted or bool(distribution.counted.any())
         if not self.is_whole(batch):
-            self._checks.independence.observe(batch, distribution, self._bind, widened=self.widened)
+            self._checks.independence.observe(
+                batch, prediction.outputs, distribution, self._bind, widened=self.widened
+            )
             if self._checks.batch is None:
                 self._checks.independence.settle()
         return distribution
@@ -121,6 +139,7 @@ class Task:
             )
 
     def _bind(self, prediction: Prediction) -> Distribution:
+        self.likelihood = likelihood_of(prediction, self.likelihood, self.generator)
         return self.likelihood.bind(prediction)
 
     def _check_pair(self) -> None:
@@ -173,8 +192,8 @@ def open_task(
         )
     if not isinstance(likelihood, Likelihood | None):
         raise BadTypeError(
-            "`likelihood` must be limpet.Categorical(), limpet.Bernoulli() or limpet.Gaussian(), "
-            f"but got {likelihood!r}."
+            "`likelihood` must be limpet.Categorical(), limpet.Bernoulli(), limpet.Gaussian() or "
+            f"limpet.Loss(), but got {likelihood!r}."
         )
     if forward is not None and not callable(forward):
         raise BadTypeError(f"`forward` must be a function of (model, batch), but got {forward!r}.")
@@ -198,12 +217,12 @@ def open_task(
             | {"the likelihood": repr(likelihood or Categorical())},
             "They must hold copies of one model, as under DistributedDataParallel.",
         )
-        runner = Runner(model, forward)
+        runner = Runner(model, forward, losses=isinstance(likelihood, Loss), measured=parameters)
         task = Task(
             model,
             parameters,
             batches,
-            likelihood or Categorical(),
+            likelihood or _UNDECLARED,
             forward,
             optimizer,
             torch.Generator().manual_seed(int(seeds[processes.rank])),

@@ -61,7 +61,9 @@ class Independence:
     def saw_only_single_examples(self) -> bool:
         return self._largest == 1
 
-    def observe(self, chunk: Batch, together: Distribution, bind: Bind, *, widened: bool) -> None:
+    def observe(
+        self, chunk: Batch, outputs: Tensor, together: Distribution, bind: Bind, *, widened: bool
+    ) -> None:
         """A larger chunk often follows, so the check may wait for `settle`."""
         size, routes = len(together.outputs), self._runner.habits.routes
         if self._finished or (size <= self._largest and not routes):
@@ -71,7 +73,7 @@ class Independence:
             self._largest = max(size, self._largest)
         if counted and size > 1:
             thorough = routes and together.counted.shape[1] < _MANY_POSITIONS
-            outputs = together.prediction.outputs.detach()
+            outputs = outputs.detach()
             self._waiting = [
                 _Witnesses(chunk, group, outputs.shape[1:], _some(outputs)[group], widened, bind)
                 for group in _groups(counted, thorough)

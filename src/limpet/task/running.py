@@ -1,6 +1,6 @@
 """Running the model on a batch, as often as need be, without harm to the batch."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
@@ -10,32 +10,65 @@ from torch import nn
 from limpet.data.batches import Batch, Whole, count_examples, take
 from limpet.data.nesting import tensors, to_device
 from limpet.data.predictions import Forward, Prediction, Predictor, check_prediction
-from limpet.task.habits import Habits
+from limpet.task.habits import Habits, Sources
+from limpet.task.rehearsal import as_in_training, training_reaches_more
 
 
 class Runner:
-    """The first run is watched, and `habits` says what it showed."""
+    """The first run is watched, and `habits` and `sources` say what it showed."""
 
-    def __init__(self, model: nn.Module, forward: Forward | None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        forward: Forward | None,
+        *,
+        losses: bool = False,
+        measured: Collection[str] = (),
+    ) -> None:
         self.model = model
         self.forward = forward
-        self.habits = Habits()
-        self._watched = False
-        self._predictor = Predictor(model, forward)
+        self.habits = Habits(nn.Module())
+        self.sources: Sources | None = None
+        self._measured = measured
+        self._as_in_training = False
+        self._predictor = Predictor(model, forward, losses=losses)
         self._writes_to_batch: bool | None = None
         self._counted: tuple[Whole, bool, Prediction] | None = None
 
     def run(self, batch: Batch, examples: int | None, *, widened: bool) -> Prediction:
-        """Unchecked. Examples are run many times, so a model that writes to them gets a copy."""
+        """What the model gives, unchecked."""
+        if self.sources is not None:
+            mode = as_in_training(self.model) if self._as_in_training else nullcontext()
+            with self._lent(batch, widened) as moved, mode:
+                return self._predictor(moved, examples)
+
+        def watch() -> tuple[Prediction, Habits, Sources]:
+            with self._lent(batch, widened) as moved, Habits(self.model, tensors(moved)) as habits:
+                prediction = self._predictor(moved, examples)
+            return prediction, habits, habits.sources([prediction.outputs])
+
+        seen = prediction, self.habits, self.sources = watch()
+        self._writes_to_batch, writes = None, self._writes_to_batch  # training may write to it
+        more = bool(self._measured) and training_reaches_more(
+            self.model, self._measured, seen, watch
+        )
+        self._writes_to_batch = self._writes_to_batch or writes
+        if more:
+            self._as_in_training = True
+            del seen, prediction
+            return self.run(batch, examples, widened=widened)
+        return prediction
+
+    @contextmanager
+    def _lent(self, batch: Batch, widened: bool) -> Iterator[Batch]:
+        """Examples are run many times, so a model that writes to them gets a copy."""
         device = next(self.model.parameters()).device
-        moved = to_device(batch, device, copy=self._writes_to_batch is not False, widened=widened)
+        copy = self._writes_to_batch is not False
+        moved = to_device(batch, device, copy=copy, widened=widened)
         versions = [(tensor, tensor._version) for tensor in tensors(moved)]
-        with nullcontext() if self._watched else self.habits:
-            prediction = self._predictor(moved, examples)
-        self._watched = True
+        yield moved
         written = any(tensor._version != version for tensor, version in versions)
         self._writes_to_batch = self._writes_to_batch or written
-        return prediction
 
     @contextmanager
     def aside(self) -> Iterator[None]:
@@ -43,7 +76,7 @@ class Runner:
         device = next(self.model.parameters()).device
         with (
             torch.random.fork_rng([device.index] if device.type == "cuda" else []),
-            torch.set_grad_enabled(bool(self.habits.gradients)),
+            torch.set_grad_enabled(self.habits.differentiates),
         ):
             yield
 
@@ -82,6 +115,8 @@ class Runner:
 
 
 def _may_be_squeezed(prediction: Prediction) -> bool:
+    if prediction.distribution is not None and prediction.outputs.ndim == 1:
+        return True
     values = (prediction.outputs, prediction.targets, prediction.mask)
     return any(isinstance(value, torch.Tensor) and value.shape[:1] != (1,) for value in values)
 

@@ -1,0 +1,194 @@
+"""Running the model as in training, but without dropout and without a trace.
+
+In evaluation mode some models take a shortcut that has no graph: a cached tensor, or forces with
+`create_graph=self.training`. Training then reaches a parameter in a way that measuring would not.
+"""
+
+import random
+import sys
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from limpet.data.predictions import Prediction
+from limpet.errors import NotHeldWarning, UnsupportedError
+from limpet.support.modes import takes_mode
+from limpet.support.precision import agreement_tolerance, widen
+from limpet.task.habits import Habits, Sources
+
+_IN_PLACE_OPERATORS = {f"__{name}__" for name in ("set", "setitem", "iadd", "isub", "imul")}
+_IN_PLACE_OPERATORS |= {"__itruediv__", "__idiv__", "__ipow__"}
+_SDPA_DROPOUT = 4
+
+Seen = tuple[Prediction, Habits, Sources]
+Watched = Callable[[], Seen]
+
+
+class _UnsafeError(UnsupportedError):
+    """Training mode would do what cannot be undone."""
+
+
+class _Harmless(TorchFunctionMode):
+    """Skips dropout, and stops before a parameter is written or another process is called."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._storages = {_storage(parameter) for parameter in model.parameters()} - {0}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if "dropout" in name:
+            return args[0] if args else kwargs["input"]
+        if name == "scaled_dot_product_attention":
+            if len(args) > _SDPA_DROPOUT:
+                args = (*args[:_SDPA_DROPOUT], 0.0, *args[_SDPA_DROPOUT + 1 :])
+            else:
+                kwargs = kwargs | {"dropout_p": 0.0}
+        is_in_place = name in _IN_PLACE_OPERATORS or (name[-1:] == "_" and name[-2:] != "__")
+        first = args[0] if args else kwargs.get("tensor")
+        written = first if is_in_place else kwargs.get("out")
+        written = written if isinstance(written, list | tuple) else [written]
+        if any(isinstance(t, Tensor) and _storage(t) in self._storages for t in written):
+            raise _UnsafeError("In training mode, the model's forward pass rewrites a parameter.")
+        if str(getattr(func, "__module__", "")).startswith("torch.distributed"):
+            raise _UnsafeError("In training mode, the model's forward pass calls other processes.")
+        return func(*args, **kwargs)
+
+
+def _storage(tensor: Tensor) -> int:
+    has_one = tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor)
+    return tensor.untyped_storage().data_ptr() if has_one else 0
+
+
+@contextmanager
+def as_in_training(model: nn.Module) -> Iterator[None]:
+    """PyTorch's own layers stay in evaluation mode, and each module gets its attributes back."""
+    with ExitStack() as stack:
+        modules = list(model.modules())
+        for module in modules:
+            _keep_attributes(stack, module)
+        stack.enter_context(_Harmless(model))
+        for module in modules:
+            if type(module).train is not nn.Module.train and takes_mode(module.train):
+                module.train(True)  # which is where caches are cleared
+        for module in modules:
+            module.training = not _is_plain_layer(module)
+        yield
+
+
+def _is_plain_layer(module: nn.Module) -> bool:
+    """Its training mode means noise or batch statistics, and nothing else."""
+    kind = type(module)
+    is_norm = isinstance(module, nn.modules.batchnorm._NormBase)
+    return is_norm or kind.__module__.startswith("torch.") or "drop" in kind.__name__.lower()
+
+
+def _keep_attributes(stack: ExitStack, module: nn.Module) -> None:
+    """With the contents of its lists and dictionaries, where caches are kept."""
+    attributes = vars(module)
+    containers = [attributes, *(v for v in attributes.values() if type(v) in (dict, list, set))]
+    stack.callback(_refill, [(container, container.copy()) for container in containers])
+    for name, buffer in module._buffers.items():
+        if buffer is not None:
+            module._buffers[name] = buffer.clone()
+
+
+def _refill(containers: list[tuple[Any, Any]]) -> None:
+    for container, contents in containers:
+        container.clear()
+        (container.extend if isinstance(container, list) else container.update)(contents)
+
+
+def training_reaches_more(
+    model: nn.Module,
+    measured: Collection[str],
+    seen: Seen,
+    watch: Watched,
+) -> bool:
+    """Whether to measure `as_in_training`, since that gives the same outputs with more of a graph.
+
+    If it reaches more but gives other outputs, there is no right value to give, and it warns.
+    """
+    prediction, habits, sources = seen
+    unreached = [name for name in measured if name not in sources.parameters]
+    if not (unreached or sources.detached or sources.stored):
+        return False
+    # Nothing goes backward from this run, so it need not keep its activations.
+    forgetful = torch.autograd.graph.saved_tensors_hooks(lambda _: None, torch.as_tensor)
+    try:
+        with _same_streams() as drew, nullcontext() if habits.differentiates else forgetful:
+            with as_in_training(model):
+                rehearsed, _, trained = watch()
+            is_noisy = drew()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a model may well need labels or larger batches to train
+        owners = {name: model.get_submodule(name.rpartition(".")[0]) for name in unreached}
+        merged = [n for n, owner in owners.items() if type(owner).train is not nn.Module.train]
+        if merged and isinstance(error, _UnsafeError):
+            _warn(merged, "its module's `eval()` has merged it away. Call `model.train()` first")
+        elif habits.differentiates and (cut := [n for n in measured if n in sources.detached]):
+            _warn(cut, _CREATE_GRAPH)
+        return False
+
+    attached = sources.detached - trained.detached
+    gained = [n for n in measured if n in trained.parameters and (n in attached or n in unreached)]
+    has_cache = sources.stored > trained.stored
+    if not gained and not has_cache:
+        return False
+    if _agree(prediction.outputs, rehearsed.outputs):
+        return True
+    # A parameter that only shapes the noise of training, such as a mask token, is no shortcut.
+    missed = gained if has_cache or not is_noisy else [n for n in gained if n in attached]
+    if missed:
+        cause = "the model takes another path, or uses a tensor that it has cached. Clear the cache"
+        cause += " with `model.train()`, or take that path in `forward=`"
+        _warn(missed, _CREATE_GRAPH if habits.differentiates else cause)
+    return False
+
+
+_CREATE_GRAPH = "it calls torch.autograd.grad without a graph. Pass create_graph=True there"
+
+
+def _warn(names: list[str], cause: str) -> None:
+    warnings.warn(
+        f"Training reaches {names[0]!r} ({len(names)} parameters in all) in a way that measuring "
+        f"does not, so its curvature is too low or zero: in evaluation mode, {cause}.",
+        NotHeldWarning,
+        stacklevel=2,
+    )
+
+
+def _agree(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape:
+        return False
+    tolerance = agreement_tolerance(first.dtype) / 100
+    first, second = (widen(values.detach()).nan_to_num(0, 0, 0) for values in (first, second))
+    return bool((first - second).norm() <= tolerance * first.norm())
+
+
+@contextmanager
+def _same_streams() -> Iterator[Callable[[], bool]]:
+    """Puts the random streams back, and gives a function that tells whether they have moved."""
+    numpy = sys.modules.get("numpy")
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else range(0)
+
+    def states() -> list[Any]:
+        of_torch = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, devices)]
+        of_numpy = numpy.random.get_state() if numpy else (None, torch.empty(0))
+        return [[s.tolist() for s in (*of_torch, of_numpy[1])], of_numpy[2:], random.getstate()]
+
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices))
+        stack.callback(random.setstate, random.getstate())
+        if numpy:
+            stack.callback(numpy.random.set_state, numpy.random.get_state())
+        before = states()
+        yield lambda: states() != before
