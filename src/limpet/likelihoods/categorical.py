@@ -90,7 +90,7 @@ def warn_of_embeddings(outputs: Tensor) -> None:
     """For outputs that are read as logits only because nobody said what they are."""
     rows = widen(outputs.detach()[:8]).reshape(-1, outputs.shape[-1])[:64]
     tolerance = max(1e-5, torch.finfo(outputs.dtype).eps)
-    is_one_hot = bool(((rows != 0).sum(-1) == 1).all())
+    is_one_hot = bool((rows.amax(-1) > 0.99).all())
     if ((rows.norm(dim=-1) - 1).abs() < tolerance).all() and not is_one_hot:
         warnings.warn(
             "The outputs have unit length, as embeddings do, but their dimensions are read as the "

@@ -30,6 +30,20 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def kept_attributes(model: nn.Module) -> Iterator[None]:
+    """Each module gets back its attributes and what its lists and dictionaries held, as caches."""
+    containers: list[Any] = [vars(module) for module in model.modules()]
+    containers += [v for own in containers for v in own.values() if type(v) in (dict, list, set)]
+    copies = [container.copy() for container in containers]
+    try:
+        yield
+    finally:
+        for container, contents in zip(containers, copies, strict=True):
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(contents)
+
+
 def _enter_evaluation_mode(stack: ExitStack, model: nn.Module) -> None:
     """Sets the flags directly, for an overridden `eval()` may merge an adapter out of the graph."""
     training = [module for module in model.modules() if module.training]

@@ -88,7 +88,7 @@ class Cutting:
     def _shape(self, part: Batch, widened: bool) -> torch.Size | None:
         """Of the outputs, or None if the model fails on a part of a batch."""
         try:
-            return self._runner.run(part, count_examples(part), widened=widened).outputs.shape
+            return self._runner.glance(part, widened=widened)
         except (LimpetError, torch.OutOfMemoryError):
             raise
         except Exception:

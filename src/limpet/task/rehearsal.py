@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from limpet.data.predictions import Prediction
 from limpet.errors import NotHeldWarning, UnsupportedError
-from limpet.support.modes import takes_mode
+from limpet.support.modes import kept_attributes, takes_mode
 from limpet.support.precision import agreement_tolerance, widen
 from limpet.task.habits import Habits, Sources
 
@@ -70,11 +70,11 @@ def _storage(tensor: Tensor) -> int:
 @contextmanager
 def as_in_training(model: nn.Module) -> Iterator[None]:
     """PyTorch's own layers stay in evaluation mode, and each module gets its attributes back."""
-    with ExitStack() as stack:
-        modules = list(model.modules())
+    modules = list(model.modules())
+    with kept_attributes(model), _Harmless(model):
         for module in modules:
-            _keep_attributes(stack, module)
-        stack.enter_context(_Harmless(model))
+            buffers = module._buffers
+            buffers.update({name: b.clone() for name, b in buffers.items() if b is not None})
         for module in modules:
             if type(module).train is not nn.Module.train and takes_mode(module.train):
                 module.train(True)  # which is where caches are cleared
@@ -88,22 +88,6 @@ def _is_plain_layer(module: nn.Module) -> bool:
     kind = type(module)
     is_norm = isinstance(module, nn.modules.batchnorm._NormBase)
     return is_norm or kind.__module__.startswith("torch.") or "drop" in kind.__name__.lower()
-
-
-def _keep_attributes(stack: ExitStack, module: nn.Module) -> None:
-    """With the contents of its lists and dictionaries, where caches are kept."""
-    attributes = vars(module)
-    containers = [attributes, *(v for v in attributes.values() if type(v) in (dict, list, set))]
-    stack.callback(_refill, [(container, container.copy()) for container in containers])
-    for name, buffer in module._buffers.items():
-        if buffer is not None:
-            module._buffers[name] = buffer.clone()
-
-
-def _refill(containers: list[tuple[Any, Any]]) -> None:
-    for container, contents in containers:
-        container.clear()
-        (container.extend if isinstance(container, list) else container.update)(contents)
 
 
 def training_reaches_more(

@@ -1,7 +1,7 @@
 """Running the model on a batch, as often as need be, without harm to the batch."""
 
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 
 import torch
@@ -10,6 +10,7 @@ from torch import nn
 from limpet.data.batches import Batch, Whole, count_examples, take
 from limpet.data.nesting import tensors, to_device
 from limpet.data.predictions import Forward, Prediction, Predictor, check_prediction
+from limpet.support.modes import kept_attributes
 from limpet.task.habits import Habits, Sources
 from limpet.task.rehearsal import as_in_training, training_reaches_more
 
@@ -58,6 +59,17 @@ class Runner:
             del seen, prediction
             return self.run(batch, examples, widened=widened)
         return prediction
+
+    def glance(self, batch: Batch, *, widened: bool) -> torch.Size:
+        """The shape of the outputs, from a run that leaves no graph and fills no cache."""
+
+        def shape() -> torch.Size:
+            with self._lent(batch, widened) as moved, kept_attributes(self.model):
+                return self._predictor(moved, count_examples(batch)).outputs.shape
+
+        with suppress(RuntimeError), self.aside():  # the forward pass may need a graph of its own
+            return shape()
+        return shape()
 
     @contextmanager
     def _lent(self, batch: Batch, widened: bool) -> Iterator[Batch]:
