@@ -141,6 +141,12 @@ def _add_product(trial: _Trial) -> None:
     _require(torch.equal(term.flatten(changes), trial.vector), "it wrote to the changes")
 
 
+def _add_products(trial: _Trial) -> None:
+    term, totals = trial.term, dict[str, Tensor]()
+    term.add_products([term, term.scaled(2.0)], trial.change, 2.0, totals)
+    _require_close(term.flatten(totals), 6 * trial.product, "it is not the sum of `add_product`")
+
+
 def _multiply_thin(trial: _Trial) -> None:
     term = trial.term
     changes: dict[str, Change] = {
@@ -227,7 +233,8 @@ def _solver(trial: _Trial) -> None:
 _CHECKS: dict[str, Callable[[_Trial], None]] = {
     check.__name__.lstrip("_"): check
     for check in (
-        *(_multiply, _diagonal, _scaled, _decayed, _add_product, _multiply_thin, _absorb, _beside),
-        *(_fitted, _renamed, _without, _encode, _preconditioner, _shrunk, _solver),
+        *(_multiply, _diagonal, _scaled, _decayed, _add_product, _add_products, _multiply_thin),
+        *(_absorb, _beside, _fitted, _renamed, _without, _encode, _preconditioner, _shrunk),
+        _solver,
     )
 }

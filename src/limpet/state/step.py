@@ -35,13 +35,16 @@ class Step:
         """`.grad += strength · C Δ`."""
         with torch.no_grad(), autocast_off(self._devices):
             for held in self._held:
-                parameters = {name: self._parameters[name] for name in held.anchors}
-                if all(p.requires_grad and p not in adapted for p in parameters.values()):
+                parameters = [self._parameters[name] for name in held.anchors]
+                grads = {
+                    name: _dense_grad(p)
+                    for name, p in zip(held.anchors, parameters, strict=True)
+                    if p.requires_grad and not (adapted and p in adapted)
+                }
+                if len(grads) == len(parameters):
                     changes = self._dense_changes(held, adapted)
-                    grads = {name: _dense_grad(p) for name, p in parameters.items()}
-                    for term in held.terms:
-                        term.add_product(changes, strength, grads)
-                elif any(p.requires_grad or adapted.get(p) for p in parameters.values()):
+                    held.terms[0].add_products(held.terms, changes, strength, grads)
+                elif any(p.requires_grad or adapted.get(p) for p in parameters):
                     for name, _, product in self._products(held, strength, adapted):
                         for leaf, gradient in self._gradients(name, product, adapted):
                             _dense_grad(leaf).add_(gradient)
@@ -50,11 +53,10 @@ class Step:
         """`strength` times the quadratic, as one node of the autograd graph."""
         if not torch.is_grad_enabled():
             return self.evaluate(strength, adapted)
-        leaves: dict[Tensor, None] = {}
-        for parameter in map(self._parameters.__getitem__, self._names):
-            factors = (factor for each in adapted.get(parameter, ()) for factor in each.factors)
-            leaves |= {leaf: None for leaf in (parameter, *factors) if leaf.requires_grad}
-        return _Value.apply(self, strength, adapted, *leaves)
+        adapters = (each for name in self._names for each in self._adapters(name, adapted))
+        factors = dict.fromkeys(factor for each in adapters for factor in each.factors)
+        leaves = (*(self._parameters[name] for name in self._names), *factors)
+        return _Value.apply(self, strength, adapted, *(p for p in leaves if p.requires_grad))
 
     def evaluate(
         self, strength: float, adapted: Adapted, gradients: dict[Tensor, Tensor] | None = None
@@ -76,21 +78,21 @@ class Step:
         return parts
 
     def _products(self, held: Held, strength: float, adapted: Adapted) -> Products:
-        if (thin := self._thin_changes(held, adapted)) is not None:
+        if adapted and (thin := self._thin_changes(held, adapted)) is not None:
             for term in held.terms:
                 for name, product in term.multiply_thin(thin).items():
                     yield name, thin[name], product * strength
             return
         changes = self._dense_changes(held, adapted)
-        totals: dict[str, Tensor] = {}
-        for term in held.terms:
-            if torch.is_grad_enabled():
-                yield from (
-                    (n, changes[n], strength * p) for n, p in term.multiply(changes).items()
-                )
-            else:
-                term.add_product(changes, strength, totals)
-        yield from ((name, changes[name], total) for name, total in totals.items())
+        if torch.is_grad_enabled():
+            for term in held.terms:
+                for name, product in term.multiply(changes).items():
+                    yield name, changes[name], strength * product
+        else:
+            totals: dict[str, Tensor] = {}
+            held.terms[0].add_products(held.terms, changes, strength, totals)
+            for name, total in totals.items():
+                yield name, changes[name], total
 
     def _adapters(self, name: str, adapted: Adapted) -> Sequence[Adapter]:
         return adapted.get(self._parameters[name], ()) if adapted else ()

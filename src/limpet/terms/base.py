@@ -110,6 +110,18 @@ class Term(ABC):
             else:
                 totals[name] = weight * product
 
+    @classmethod
+    def add_products(
+        cls,
+        terms: Sequence[Self],
+        changes: Mapping[str, Tensor],
+        weight: float,
+        totals: dict[str, Tensor],
+    ) -> None:
+        """`add_product` for several terms on the same weights, which may share work."""
+        for term in terms:
+            term.add_product(changes, weight, totals)
+
     def multiply_thin(self, changes: Mapping[str, Change]) -> Mapping[str, Change]:
         """`C Δ` where adapters made the change: matrices are `Thin`, and biases dense."""
         return self.multiply({name: dense(change) for name, change in changes.items()})

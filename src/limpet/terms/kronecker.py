@@ -59,7 +59,7 @@ class Kronecker(Term):
     def blocks(self) -> Blocks:
         return layers.blocks_of(self.shapes, self.transposed)
 
-    @property
+    @cached_property
     def groups(self) -> int:
         return len(self.input_factor)
 
@@ -71,11 +71,48 @@ class Kronecker(Term):
         self, changes: Mapping[str, Tensor], weight: float, totals: dict[str, Tensor]
     ) -> None:
         if not (parts := layers.in_place_parts(self.blocks, self.input_factor, changes, totals)):
-            return super().add_product(changes, weight, totals)
-        outputs, turned = self.output_factor[0], layers.parts_times(parts, self.input_factor[0])
-        for span, _, total in parts:
-            total.addmm_(outputs, turned[:, span], alpha=weight)
+            return self._add_sum([self], changes, weight, totals)
+        outputs, inputs = self._by_block
+        turned = parts[0][1].mm(inputs[0])
+        for (_, change, _), rows in zip(parts[1:], inputs[1:], strict=True):
+            turned.addmm_(change, rows)
+        pieces = turned.split_with_sizes([block.columns for block in self.blocks], 1)
+        for (_, _, total), piece in zip(parts, pieces, strict=True):
+            total.addmm_(outputs, piece, alpha=weight)
         return None
+
+    @cached_property
+    def _by_block(self) -> tuple[Tensor, Sequence[Tensor]]:
+        """G, and A's rows for each block. On small layers, views cost as much as products."""
+        return self.output_factor[0], self.input_factor[0].split([b.columns for b in self.blocks])
+
+    @classmethod
+    def add_products(
+        cls,
+        terms: Sequence[Self],
+        changes: Mapping[str, Tensor],
+        weight: float,
+        totals: dict[str, Tensor],
+    ) -> None:
+        first, *others = terms
+        if not others or not all(map(first._same_layer, others)):
+            return super().add_products(terms, changes, weight, totals)
+        return first._add_sum(terms, changes, weight, totals)
+
+    def _add_sum(
+        self,
+        terms: Sequence[Self],
+        changes: Mapping[str, Tensor],
+        weight: float,
+        totals: dict[str, Tensor],
+    ) -> None:
+        matrix = layer_matrix(self.blocks, changes, self.groups)
+        total = torch.empty_like(matrix, memory_format=torch.contiguous_format)
+        for index, term in enumerate(terms):
+            left = term.output_factor.bmm(matrix)
+            total.baddbmm_(left, term.input_factor, beta=min(index, 1), alpha=weight)
+        for name, part in split_matrix(self.blocks, total).items():
+            totals[name] = totals[name].add_(part) if name in totals else part
 
     def multiply_thin(self, changes: Mapping[str, Change]) -> Mapping[str, Change]:
         if self.groups > 1:
