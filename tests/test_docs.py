@@ -41,7 +41,9 @@ def test_the_readmes_loop(tmp_path, monkeypatch):
     assert value(penalty) > 0
 
 
-@pytest.mark.parametrize("page", ["docs/recipes.md", "docs/trainers.md", "docs/lab.md"])
+@pytest.mark.parametrize(
+    "page", ["docs/recipes.md", "docs/extending.md", "docs/trainers.md", "docs/lab.md"]
+)
 def test_a_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page(page, {})
@@ -74,6 +76,14 @@ def test_a_docstring(name):
     )
     failed, attempted = doctest.DocTestRunner().run(example)
     assert (failed, attempted > 0) == (0, True)
+
+
+@pytest.mark.parametrize("name", limpet.extend.__all__)
+def test_a_docstring_for_extenders(name):
+    names = {"limpet": limpet, "torch": torch, name: (member := getattr(limpet.extend, name))}
+    assert not member.__doc__.startswith(f"{name}(")  # what a dataclass makes up
+    example = doctest.DocTestParser().get_doctest(member.__doc__, names, name, None, 0)
+    assert doctest.DocTestRunner().run(example).failed == 0
 
 
 def test_importing_is_lazy_and_the_library_needs_no_lab_package():

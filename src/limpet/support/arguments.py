@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any, SupportsFloat
+from typing import Any
 
 from limpet.errors import BadTypeError, BadValueError
 
@@ -24,7 +24,7 @@ def check_count(name: str, value: Any) -> int:
 
 def check_number(name: str, value: Any, *, zero: bool = True, most: float = math.inf) -> float:
     """A finite number from zero (or just above) to `most`."""
-    if isinstance(value, bool) or not isinstance(value, SupportsFloat):
+    if isinstance(value, bool) or not hasattr(value, "__float__"):
         raise BadTypeError(f"`{name}` must be a number, but got {value!r}.")
     number = float(value)
     if not (math.isfinite(number) and 0 <= number <= most and (zero or number > 0)):

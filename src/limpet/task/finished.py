@@ -30,6 +30,8 @@ _UNDECLARED = Categorical()
 
 @dataclass
 class Task:
+    """What an estimator measures: `parameters` by name, and the `model` on `batches()`."""
+
     model: nn.Module
     parameters: dict[str, Tensor]
     source: Iterable[Batch] | None

@@ -19,7 +19,8 @@ def standing_in(model: nn.Module) -> Iterator[dict[Tensor, Tensor]]:
     stand_ins: dict[Tensor, Tensor] = {}
     with ExitStack() as undo:
         for layer in model.modules():
-            if isinstance(layer, nn.Linear) and is_quantised(weight := layer.weight):
+            weight = layer._parameters.get("weight") if isinstance(layer, nn.Linear) else None
+            if weight is not None and is_quantised(weight):
                 dtype = getattr(weight, "quant_state", outline(weight)).dtype
                 with torch.inference_mode(False):
                     nothing = torch.zeros((), dtype=dtype, device=weight.device)
