@@ -63,6 +63,18 @@ def test_a_last_layer_under_a_gaussian_is_exact(layer, shape):
     torch.testing.assert_close(reference.flatten(diagonal.values()), fisher.diagonal())
 
 
+@pytest.mark.parametrize("rank", [None, 4])
+@pytest.mark.parametrize("shape", [(6,), (6, 4)])
+def test_a_weighted_last_layer_under_a_gaussian_is_exact(shape, rank):
+    model, x, weights = mlp(3, 2), torch.randn(*shape, 3).double(), torch.rand(shape).double() / 9
+    weights.view(-1)[1], weights[4:] = 0, 1
+    options = {"likelihood": limpet.Gaussian(), "forward": lambda m, b: (m(b[0]), None, b[1])}
+    fisher = KroneckerFisher(rank=rank)
+    form, step = form_and_step(model, batches(4, x, weights), fisher, "", **options)
+    moved = F.linear(x, step[:6].view(2, 3), step[6:])
+    assert form == pytest.approx(float((weights * moved.square().sum(-1)).sum() / 6))
+
+
 def test_a_hidden_convolution_has_the_defined_factors():
     rest = nn.Sequential(nn.Tanh(), nn.Flatten(), nn.Linear(18, 3))
     model, x = nn.Sequential(nn.Conv2d(2, 3, 2), rest).double(), torch.randn(5, 2, 3, 4).double()

@@ -80,7 +80,7 @@ class KroneckerSums:
                 self._layers[blocks] = LayerSums(blocks, site.groups, site.input_order(), rank)
                 entries = _factor_entries(blocks, site.groups) if rank is None else 0
                 self._bytes += entries * wide_dtype(self._parameters[name]).itemsize
-            layers.append(_LayerChunk(self._layers[blocks], site, plan.layouts[site]))
+            layers.append(_LayerChunk(self._layers[blocks], site, plan.layouts[site], distribution))
         _warn_of_size(too_wide, bytes_before, self._bytes)  # no factor is allocated yet
 
         factored = {block.name for layer in layers for block in layer.sums.blocks}
@@ -155,11 +155,28 @@ def _masks(distribution: Distribution) -> list[Tensor]:
     return [mask.bool() for mask in masks if not mask.all()]
 
 
+def _by_vector(values: Tensor, vectors: int) -> Tensor:
+    """Each vector's positions (perhaps several outputs each), or else the example's as one."""
+    return values.reshape(len(values), 1 if values.shape[1] % vectors else vectors, -1)
+
+
+def _row_weights(distribution: Distribution, piece: slice, vectors: int) -> Tensor | None:
+    """A vector counts in A as its predictions do in G, or if it has none, as its example's do."""
+    if distribution.weights is None:
+        return None
+    counted = _by_vector(distribution.counted[piece], vectors)
+    weights = _by_vector(distribution.weights[piece], vectors).where(counted, 0).sum(2)
+    counts = counted.sum(2)
+    mean = weights.sum(1, keepdim=True) / counts.sum(1, keepdim=True).clamp_min(1)
+    return (weights / counts).where(counts > 0, mean).expand(-1, vectors)
+
+
 @dataclass
 class _LayerChunk:
     sums: LayerSums
     site: Product
     layout: Layout
+    distribution: Distribution
     reached: Tensor | None = None
     """Which vectors any backward pass has reached, as (examples, vectors)."""
 
@@ -174,9 +191,7 @@ class _LayerChunk:
         """Padding stays out of A. A masked position that others read, such as a prompt, is none."""
         unmasked = torch.ones_like(reached)
         for mask in masks:
-            same_positions = mask.shape[1] % reached.shape[1] == 0  # perhaps several outputs each
-            by_position = mask.reshape(len(mask), reached.shape[1] if same_positions else 1, -1)
-            unmasked &= by_position.any(2).to(reached.device)
+            unmasked &= _by_vector(mask, reached.shape[1]).any(2).to(reached.device)
         return reached | unmasked
 
     def finish(self, masks: list[Tensor]) -> None:
@@ -190,7 +205,12 @@ class _LayerChunk:
         for start in range(0, len(inputs), step):
             piece = slice(start, start + step)
             vectors = self.site.input_vectors(inputs[piece])
-            self.sums.add_inputs(vectors, None if present is None else present[piece])
+            weights = _row_weights(self.distribution, piece, vectors.shape[2])
+            if present is not None:
+                weights = (
+                    present[piece] if weights is None else weights.to(vectors) * present[piece]
+                )
+            self.sums.add_inputs(vectors, weights)
 
 
 @dataclass

@@ -25,14 +25,17 @@ class LayerSums:
     def add_outputs(self, vectors: Tensor) -> None:
         self._outputs.add(_by_group(vectors))
 
-    def add_inputs(self, vectors: Tensor, present: Tensor | None) -> None:
-        if present is None:
-            present = vectors.new_ones(len(vectors), vectors.shape[2], dtype=torch.bool)
+    def add_inputs(self, vectors: Tensor, weights: Tensor | None) -> None:
+        """A vector of weight zero, such as padding, may hold anything."""
+        if weights is None:
+            weights = roots = vectors.new_ones(len(vectors), vectors.shape[2])
         else:
-            vectors = vectors.where(present[:, None, :, None], 0)
-        self._count = self._count + present.sum()
+            weights = weights.to(vectors)
+            roots = weights.sqrt()[:, None, :, None]
+            vectors = (vectors * roots).masked_fill_(roots == 0, 0)
+        self._count = self._count + weights.sum()
         # The bias is a column whose input is always one.
-        self._inputs.add(_by_group(vectors), present.flatten() if len(self.blocks) == 2 else None)
+        self._inputs.add(_by_group(vectors), roots.flatten() if len(self.blocks) == 2 else None)
 
     def totals(self, process: int) -> Totals:
         outputs, inputs = self._outputs.totals(), self._inputs.totals()
@@ -62,7 +65,7 @@ def layer_term(
 ) -> Term:
     """From the totals of all processes, which it overwrites."""
     shapes, transposed = {block.name: block.shape for block in blocks}, blocks[0].transposed
-    counts = {"outputs": examples, "inputs": max(1, int(totals["inputs", "count", 0]))}
+    counts = {"outputs": examples, "inputs": float(totals["inputs", "count", 0]) or 1}
     if rank is None:
         dense = (totals[side, "matrix", 0].div_(count) for side, count in counts.items())
         return Kronecker(shapes, *dense, transposed=transposed, merges=merges)
@@ -71,7 +74,7 @@ def layer_term(
     return LowRank(shapes, *outputs, *inputs, transposed=transposed, merged_rank=merged_rank)
 
 
-def _factor(totals: Totals, side: str, count: int, rank: int) -> Factor:
+def _factor(totals: Totals, side: str, count: float, rank: int) -> Factor:
     if (side, "matrix", 0) in totals:
         return Factor.of_matrix(totals[side, "matrix", 0].div_(count), rank)
     sketches = [values for key, values in totals.items() if key[:2] == (side, "columns")]

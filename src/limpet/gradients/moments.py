@@ -16,11 +16,11 @@ class OuterProducts:
 
     def __init__(self) -> None:
         self._upper: Tensor | None = None
-        self._sum: Tensor | None = None
-        self._count: Tensor | int = 0
+        self._column: Tensor | None = None
+        self._corner: Tensor | int = 0
 
     def add(self, vectors: Tensor, last: Tensor | None = None) -> None:
-        """Take (groups, count, width), and perhaps a zero or a one to append to each vector."""
+        """Take (groups, count, width), and perhaps a last entry for each vector, as (count,)."""
         width = vectors.shape[-1]
         if self._upper is None:
             self._upper = vectors.new_zeros(len(vectors), width, width)
@@ -28,19 +28,22 @@ class OuterProducts:
         for start in range(0, width, band):
             rows, columns = slice(start, start + band), slice(start, None)
             self._upper[:, rows, columns] += vectors[..., rows].mT @ vectors[..., columns]
-        if last is not None:  # a vector whose last entry is zero is zero throughout
-            self._sum = vectors.sum(1) if self._sum is None else self._sum + vectors.sum(1)
-            self._count = self._count + last.sum()
+        if last is not None:
+            column = (last[None, None] @ vectors)[:, 0]
+            self._column = column if self._column is None else self._column + column
+            self._corner = self._corner + last.square().sum()
 
     def totals(self) -> dict[str, Tensor]:
         """`matrix`, as (groups, width, width)."""
         if self._upper is None:
             return {}
         matrix = self._upper.triu() + self._upper.triu(1).mT
-        if self._sum is not None:
-            count = torch.as_tensor(self._count).to(matrix).expand(len(matrix), 1)
-            last_row = torch.cat([self._sum, count], dim=1)
-            matrix = torch.cat([torch.cat([matrix, self._sum[..., None]], 2), last_row[:, None]], 1)
+        if self._column is not None:
+            corner = torch.as_tensor(self._corner).to(matrix).expand(len(matrix), 1)
+            last_row = torch.cat([self._column, corner], dim=1)
+            matrix = torch.cat(
+                [torch.cat([matrix, self._column[..., None]], 2), last_row[:, None]], 1
+            )
         return {"matrix": matrix}
 
 
@@ -59,7 +62,7 @@ class Sketch:
     def add(self, vectors: Tensor, last: Tensor | None = None) -> None:
         """As in `OuterProducts`."""
         if last is not None:
-            vectors = torch.cat([vectors, last.to(vectors).expand(len(vectors), -1)[..., None]], 2)
+            vectors = torch.cat([vectors, last.expand(len(vectors), -1)[..., None]], 2)
         squares = vectors.square().sum(1)
         self._diagonal = squares if self._diagonal is None else self._diagonal + squares
         scale = inverse_root(self._diagonal)[:, None]
