@@ -38,6 +38,11 @@ test-heavy: .venv/.heavy
 test-avalanche: .venv-avalanche/.installed
 	.venv-avalanche/bin/pytest tests/integrations/test_avalanche.py
 
-docs: setup
-	$(BIN)/python docs/generate/api.py
+.venv/.docs: .venv/.installed
+	$(BIN)/pip install --quiet --editable ".[dev,docs]"
+	touch $@
+
+# Renews the page of results, and builds the site into site/. A broken link fails it.
+docs: .venv/.docs
 	$(BIN)/python docs/generate/results.py
+	$(BIN)/mkdocs build

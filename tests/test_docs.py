@@ -49,6 +49,14 @@ def test_a_page(page, tmp_path, monkeypatch):
     run_page(page, {})
 
 
+def test_the_tutorial_on_tasks_ends_in_its_picture(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runs = run_page("docs/tutorial-tasks.md", {})["runs"]
+    plain, diagonal, kronecker = (history[-1].mean() for history in runs.values())
+    assert plain + 15 < diagonal < kronecker
+    assert (tmp_path / "tutorial-tasks.svg").exists()
+
+
 @pytest.mark.parametrize("name", ["results"])
 def test_a_generated_page_is_up_to_date(name, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "docs/generate")

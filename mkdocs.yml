@@ -1,0 +1,68 @@
+site_name: limpet
+strict: true
+use_directory_urls: false
+exclude_docs: /generate/
+hooks: [docs/generate/hooks.py]
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false
+  palette: { primary: teal }
+  features: [navigation.sections, content.code.copy, search.highlight]
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            extensions: ["docs/generate/hooks.py:Examples"]
+            docstring_options: { warn_unknown_params: false, warn_missing_types: false }
+            docstring_section_style: list
+            filters: ["!^_", "^__call__$"]
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+
+markdown_extensions:
+  - tables
+  - toc: { permalink: true }
+  - pymdownx.highlight
+  - pymdownx.superfences
+
+nav:
+  - index.md
+  - Start:
+      - choosing.md
+      - tutorial-tasks.md
+  - Guides:
+      - recipes.md
+      - trainers.md
+      - other-libraries.md
+      - pitfalls.md
+      - extending.md
+  - The lab:
+      - lab.md
+      - sweeps.md
+      - own-data.md
+  - Measured:
+      - language-model.md
+      - results.md
+      - speed.md
+  - Reference:
+      - api.md
+      - methods.md
+      - formats.md
+      - upgrading.md
+      - architecture.md
+      - gradients.md
