@@ -26,6 +26,8 @@ def on_files(files, config):
 def on_page_markdown(markdown, **_):
     """Formulas become MathML, which browsers draw without a script."""
     markdown = FORMULA.sub(lambda tex: f"<div>{convert(tex[1], display='block')}</div>", markdown)
+    # In a table's code, GitHub needs a bar escaped, and MkDocs would show the backslash.
+    markdown = re.sub(r"`[^`\n]+`", lambda code: code[0].replace(r"\|", "|"), markdown)
     return LINK_OUT.sub(r"](\1", markdown)
 
 
