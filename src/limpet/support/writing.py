@@ -1,6 +1,7 @@
 """Writing a file whole or not at all."""
 
 import os
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,9 +10,16 @@ from pathlib import Path
 
 from limpet.errors import FileError, MissingFileError
 
+# No write stands still for this long, so such a file is that of a process that was killed.
+_ABANDONED_AFTER_SECONDS = 3600
+_FAILURE = (
+    "Could not write {path} ({cause}). Free some space, or choose a folder that can be written, "
+    "and start again. What was written before is kept."
+)
+
 
 @contextmanager
-def replacing(path: Path, failure: str) -> Iterator[Path]:
+def replacing(path: Path, failure: str = _FAILURE, *, make_folder: bool = False) -> Iterator[Path]:
     """A file to write beside `path`, which then takes its place. An old one stays whole until then.
 
     `failure` is the message if that fails, with `{path}` and `{cause}` to fill in.
@@ -19,6 +27,9 @@ def replacing(path: Path, failure: str) -> Iterator[Path]:
     target = path.resolve()
     partial = target.parent / f".limpet-{uuid.uuid4().hex}.partial"
     try:
+        if make_folder:
+            target.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned(target.parent)
         partial.touch()
         mode = partial.stat().st_mode  # the user's default, which a writer may narrow
         yield partial
@@ -32,6 +43,33 @@ def replacing(path: Path, failure: str) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Write the bytes, and make the folder if need be."""
+
+    def write() -> None:
+        with replacing(path, make_folder=True) as partial, partial.open("rb+") as file:
+            file.write(content)
+
+    try:
+        write()
+    except MissingFileError:  # another process has just called `remove_partials`
+        write()
+
+
+def remove_partials(folder: Path) -> None:
+    """Clear up after killed processes, in a folder that only `write_whole` writes to."""
+    for partial in folder.glob(".*.partial"):
+        with suppress(OSError):
+            partial.unlink()
+
+
+def _remove_abandoned(folder: Path) -> None:
+    for partial in folder.glob(".limpet-*.partial"):
+        with suppress(OSError):
+            if time.time() - partial.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                partial.unlink()
 
 
 @cache
