@@ -65,6 +65,10 @@ class MissingFileError(FileError, FileNotFoundError):
     """A file or folder does not exist."""
 
 
+class ClusterError(LimpetError, OSError):
+    """A cluster's scheduler does not answer."""
+
+
 class MissingPackageError(LimpetError, ModuleNotFoundError):
     """An optional package is not installed."""
 

@@ -1,6 +1,8 @@
 """Benchmarks for continual learning: `run(resolve("split-mnist", "ewc-exact"))`."""
 
+from limpet.lab.benchmarks import Benchmark
 from limpet.lab.benchmarks.own_data import OwnData
+from limpet.lab.methods import Method
 from limpet.lab.reports.reporting import report
 from limpet.lab.runs.resolving import resolve
 from limpet.lab.runs.running import run
@@ -10,6 +12,8 @@ from limpet.lab.sweeps.results import read_results
 from limpet.lab.sweeps.sweeping import sweep
 
 __all__ = [
+    "Benchmark",
+    "Method",
     "OwnData",
     "Settings",
     "read_experiment",

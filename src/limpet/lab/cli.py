@@ -11,16 +11,20 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from limpet.errors import BadValueError, LimpetError
 from limpet.lab import terminal
 from limpet.lab.catalogue import show_catalogue
 from limpet.lab.reports.reporting import write_report
 from limpet.lab.runs.resolving import resolve
 from limpet.lab.runs.running import run
 from limpet.lab.sweeps.display import show_plan, show_results
+from limpet.lab.sweeps.dry_run import check_sweep
+from limpet.lab.sweeps.keys import canonical
 from limpet.lab.sweeps.reading import read_experiment
 from limpet.lab.sweeps.results import read_results
 from limpet.lab.sweeps.sweeping import sweep
 from limpet.lab.user_code.importing import importing_from
+from limpet.lab.values import key_spelling
 
 app = typer.Typer(
     help="Compare ways of learning new tasks without forgetting the old ones.",
@@ -46,8 +50,10 @@ def demo(
 
 @app.command("run")
 def run_benchmark(
-    benchmark: Annotated[str, Argument(help="One of those that `limpet list` shows.")],
-    method: Annotated[str, Option(help="One of those that `limpet list` shows.")] = "ewc-exact",
+    benchmark: Annotated[str, Argument(help="One that `limpet list` shows, or module:Class.")],
+    method: Annotated[
+        str, Option(help="One that `limpet list` shows, or module:Class. Join several with +.")
+    ] = "ewc-exact",
     strength: Annotated[float | None, Option(help="Weight of the penalty.")] = None,
     seed: Annotated[int | None, Option(help="Fixes the whole run. 0 unless given.")] = None,
     tasks: Annotated[int | None, Option(help="Number of tasks.")] = None,
@@ -79,8 +85,8 @@ def run_benchmark(
         "train_classes": train_classes,
         "calibrate": calibrate or None,
     }
-    choices = _choices(options, assignments or [])
-    code_folder = Path.cwd() if "model" in choices else None
+    choices = _run_choices(options, _assigned(assignments or []))
+    code_folder = Path.cwd() if "model" in choices or ":" in benchmark + method else None
     with importing_from(code_folder), redirect_stdout(sys.stderr if as_json else sys.stdout):
         settings = resolve(benchmark, method, **choices)
         terminal.console().print(terminal.announcement(settings), soft_wrap=True)
@@ -113,20 +119,23 @@ def sweep_experiment(
         Option("--set", metavar="KEY=VALUE", help="Override a key of the experiment."),
     ] = None,
     dry_run: Annotated[
-        bool, Option("--dry-run", help="Check the experiment and count its runs; run none.")
+        bool, Option("--dry-run", help="Check all that a sweep would, and count its runs.")
     ] = False,
 ) -> None:
     """Compare methods over strengths and seeds. Start it again to resume."""
-    plan = read_experiment(experiment, **_choices({}, assignments or []))
+    plan = read_experiment(experiment, **_assigned(assignments or []))
     if dry_run:
-        show_plan(plan)
+        notes = check_sweep(
+            plan, out, workers=workers, cluster=cluster, data_dir=data_dir, device=device
+        )
+        show_plan(plan, notes)
         return
     if out is None:
-        raise ValueError("Name a folder for the records with --out.")
+        raise BadValueError("Name a folder for the records with --out.")
     results = sweep(plan, out, workers=workers, cluster=cluster, data_dir=data_dir, device=device)
     show_results(results)
     if results.missing:
-        raise ValueError("Some runs failed. Mend the cause and start again: only those are run.")
+        raise BadValueError("Some runs failed. Mend the cause and start again: only those are run.")
     terminal.console().print(f"For tables and figures: limpet report {out}", soft_wrap=True)
 
 
@@ -147,15 +156,24 @@ def list_choices() -> None:
     show_catalogue()
 
 
-def _choices(options: dict[str, Any], assignments: list[str]) -> dict[str, Any]:
-    choices = {key: value for key, value in options.items() if value is not None}
+def _assigned(assignments: list[str]) -> dict[str, str]:
+    """The last of a key counts. A row's name, between the dots of a key, stays as it was typed."""
+    assigned = {}
     for assignment in assignments:
-        name, equals, value = assignment.partition("=")
+        key, equals, value = assignment.partition("=")
         if not equals:
-            raise ValueError(f"--set takes KEY=VALUE, such as rate=0.01; found {assignment!r}.")
-        key = name.strip().lower().replace("-", "_")
+            raise BadValueError(f"--set takes KEY=VALUE, such as rate=0.01; found {assignment!r}.")
+        assigned[key if "." in key else key_spelling(key)] = value
+    return assigned
+
+
+def _run_choices(options: dict[str, Any], assigned: dict[str, str]) -> dict[str, Any]:
+    choices = {key: value for key, value in options.items() if value is not None}
+    singulars = {canonical(key): key for key in options}
+    for spelling, value in assigned.items():
+        key = singulars.get(spelling, spelling)
         if options.get(key) is not None:
-            raise ValueError(f"{key} is given both as an option and with --set. Give it once.")
+            raise BadValueError(f"{key} is given both as an option and with --set. Give it once.")
         choices[key] = value
     return choices
 
@@ -166,6 +184,6 @@ def main() -> None:
     warnings.formatwarning = lambda message, *place, **line: f"Warning: {message}\n"
     try:
         app()
-    except (ValueError, OSError) as error:
+    except (LimpetError, ValueError, OSError) as error:
         terminal.console(stderr=True).print(f"Error: {error}", style="red", soft_wrap=True)
         sys.exit(1)

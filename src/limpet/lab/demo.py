@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from limpet.errors import FileError
 from limpet.lab import terminal
 from limpet.lab.records import Record
 from limpet.lab.reports.drawing import accuracy_matrices, accuracy_over_tasks, data_url
 from limpet.lab.reports.templating import render
 from limpet.lab.runs.resolving import resolve
 from limpet.lab.runs.running import run
-from limpet.lab.writing import write_whole
+from limpet.support.writing import write_whole
 
 BENCHMARK = "permuted-digits"
 LABELS = {"none": "No penalty", "ewc-exact": "EWC", "kronecker-merged": "Merged Kronecker"}
@@ -19,7 +20,7 @@ def run_demo(out: Path) -> None:
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise OSError(
+        raise FileError(
             f"Could not make the folder {out} ({error.strerror}). Choose another with --out."
         ) from error
     console = terminal.console()

@@ -10,6 +10,14 @@ from typing import Any
 from limpet.lab.settings import Settings
 
 FORMAT = 1
+SCORES = (
+    "final_accuracy",
+    "mean_accuracy",
+    "forgetting",
+    "backward_transfer",
+    "forward_transfer",
+    "pooled_accuracy",
+)
 
 Record = dict[str, Any]
 
@@ -20,10 +28,13 @@ class Outcome:
 
     accuracy: list[list[float | None]] = field(default_factory=list)
     validation_accuracy: list[list[float | None]] = field(default_factory=list)
+    untrained_accuracy: list[float | None] | None = None
+    test_examples: list[int] | None = None
     seconds: dict[str, float] = field(
         default_factory=lambda: dict.fromkeys(["total", "training", "curvature", "scoring"], 0.0)
     )
     state_bytes: int = 0
+    description: str | None = None
     curvature: str | None = None
     penalty: str | None = None
     divergence: str | None = None
@@ -41,6 +52,40 @@ def forgetting(accuracy: Sequence[Sequence[Any]]) -> float:
     return fmean(losses) if losses else 0.0
 
 
+def backward_transfer(accuracy: Sequence[Sequence[Any]]) -> float | None:
+    """The points that a task gains after its own training (Lopez-Paz and Ranzato 2017)."""
+    gains = [accuracy[-1][task] - accuracy[task][task] for task in range(len(accuracy) - 1)]
+    return fmean(gains) if gains else None
+
+
+def forward_transfer(
+    accuracy: Sequence[Sequence[Any]], untrained: Sequence[Any] | None
+) -> float | None:
+    """The points that a task has gained over the untrained network when its turn comes."""
+    if untrained is None or len(accuracy) < 2:
+        return None
+    return fmean(accuracy[task - 1][task] - untrained[task] for task in range(1, len(accuracy)))
+
+
+def pooled_accuracy(
+    accuracy: Sequence[Sequence[Any]], test_examples: Sequence[int] | None
+) -> float | None:
+    """At the end, over the test examples of all tasks."""
+    return None if test_examples is None else fmean(accuracy[-1], test_examples)
+
+
+def _scores(outcome: Outcome) -> dict[str, float | None]:
+    averages = average_so_far(outcome.accuracy)
+    return {
+        "final_accuracy": averages[-1],
+        "mean_accuracy": fmean(averages),
+        "forgetting": forgetting(outcome.accuracy),
+        "backward_transfer": backward_transfer(outcome.accuracy),
+        "forward_transfer": forward_transfer(outcome.accuracy, outcome.untrained_accuracy),
+        "pooled_accuracy": pooled_accuracy(outcome.accuracy, outcome.test_examples),
+    }
+
+
 def make_record(
     settings: Settings,
     outcome: Outcome,
@@ -51,7 +96,6 @@ def make_record(
     threads: int,
 ) -> Record:
     finished = outcome.divergence is None
-    averages = average_so_far(outcome.accuracy)
     record = {
         "format": FORMAT,
         "status": "finished" if finished else "diverged",
@@ -60,13 +104,14 @@ def make_record(
         "strength_source": settings.strength_source,
         "scenario": scenario,
         "classes": [list(each) for each in classes],
+        "description": outcome.description,
         "curvature": outcome.curvature,
         "penalty": outcome.penalty,
         "warnings": outcome.warnings,
         "accuracy": outcome.accuracy,
-        "final_accuracy": averages[-1] if finished else None,
-        "mean_accuracy": fmean(averages) if finished else None,
-        "forgetting": forgetting(outcome.accuracy) if finished else None,
+        "untrained_accuracy": outcome.untrained_accuracy,
+        "test_examples": outcome.test_examples,
+        **(_scores(outcome) if finished else dict.fromkeys(SCORES)),
         "state_bytes": outcome.state_bytes,
         "seconds": {phase: round(seconds, 4) for phase, seconds in outcome.seconds.items()},
         "device": device,

@@ -3,6 +3,7 @@
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal
 
+from limpet.errors import BadValueError
 from limpet.lab.values import (
     Reader,
     checked,
@@ -10,6 +11,7 @@ from limpet.lab.values import (
     flag,
     fraction,
     function_name,
+    named_values,
     non_negative,
     number,
     one_or_several,
@@ -23,8 +25,17 @@ from limpet.lab.values import (
 )
 
 
-def _setting(reader: Reader, meaning: str, default: Any = MISSING, *, penalty: bool = False) -> Any:
-    return field(default=default, metadata={"read": reader, "meaning": meaning, "penalty": penalty})
+def _setting(
+    reader: Reader,
+    meaning: str,
+    default: Any = MISSING,
+    *,
+    penalty: bool = False,
+    sparse: bool = False,
+) -> Any:
+    """A `sparse` one is not stored at its default, so that adding it changes no run's digest."""
+    metadata = {"read": reader, "meaning": meaning, "penalty": penalty, "sparse": sparse}
+    return field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +60,12 @@ class Settings:
     )
     model_code: str | None = _setting(optional(text), "Digest of your own network's code", None)
     data: str | None = _setting(optional(text), "Digest of your own data's content", None)
+    method_code: str | None = _setting(
+        optional(text), "Digest of the method's code and revision", None, sparse=True
+    )
+    benchmark_code: str | None = _setting(
+        optional(text), "Digest of the benchmark's code and revision", None, sparse=True
+    )
     train_classes: Literal["current", "all"] = _setting(
         choice("current", "all"), "Outputs in the softmax of training and curvature", "current"
     )
@@ -73,7 +90,16 @@ class Settings:
         optional(positive), "Longest gradient a step may take, after any penalty", None
     )
 
-    strength: float = _setting(penalty_strength, "Weight of the penalty", 0.0, penalty=True)
+    options: tuple[tuple[str, Any], ...] | None = _setting(
+        optional(named_values), "The method's own settings", None, sparse=True
+    )
+    other_strengths: tuple[float, ...] | None = _setting(
+        optional(several(penalty_strength)),
+        "In joined methods, the strengths of all but the last",
+        None,
+        sparse=True,
+    )
+    strength: float = _setting(penalty_strength, "Weight of the penalty or added loss", 0.0)
     calibrate: bool = _setting(flag, "Scale curvature to the Fisher's trace", False, penalty=True)
     anchors: Literal["latest", "each"] = _setting(
         choice("latest", "each"),
@@ -135,28 +161,40 @@ class Settings:
         for key in MEANINGS:
             object.__setattr__(self, key, read_setting(key, getattr(self, key)))
         if (self.epochs is None) == (self.steps is None):
-            raise ValueError("A task's length is set by epochs or by steps: give one of the two.")
+            raise BadValueError(
+                "A task's length is set by epochs or by steps: give one of the two."
+            )
 
     @property
     def task_length(self) -> str:
         count = self.steps or self.epochs
         return f"{count:,} {'step' if self.steps else 'epoch'}{'' if count == 1 else 's'}"
 
+    @property
+    def names_own_code(self) -> bool:
+        return self.model is not None or ":" in self.benchmark + self.method
+
     def to_dict(self) -> dict[str, Any]:
         """The settings as JSON holds them. Equal settings give equal dictionaries."""
         values = {key: getattr(self, key) for key in MEANINGS}
+        values["options"] = self.options and dict(self.options)
         return {
-            key: list(value) if isinstance(value, tuple) else value for key, value in values.items()
+            key: list(value) if isinstance(value, tuple) else value
+            for key, value in values.items()
+            if not (_METADATA[key]["sparse"] and value == getattr(Settings, key))
         }
 
 
 _METADATA = {each.name: each.metadata for each in fields(Settings) if each.metadata}
 MEANINGS: dict[str, str] = {key: metadata["meaning"] for key, metadata in _METADATA.items()}
 PENALTY_KEYS = frozenset(key for key, metadata in _METADATA.items() if metadata["penalty"])
-# The others have arguments of their own, or are worked out by `resolve`.
+DERIVED_KEYS = ("model_code", "data", "method_code", "benchmark_code")
+# A method's options are set one by one, under their own names.
 SETTABLE_KEYS = tuple(
-    key for key in MEANINGS if key not in ("benchmark", "method", "model_code", "data")
+    key for key in MEANINGS if key not in ("benchmark", "method", "options", *DERIVED_KEYS)
 )
+GRID_KEYS = ("strengths", "seeds", "tuning_seeds", "retrain")
+"""What an experiment says of a row, besides its settings."""
 
 
 def read_setting(key: str, value: Any) -> Any:

@@ -9,7 +9,7 @@ from rich.filesize import decimal
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Table
 
-from limpet.lab.benchmarks import BENCHMARKS
+from limpet.lab.benchmarks.finding import find_benchmark
 from limpet.lab.records import Record
 from limpet.lab.settings import Settings
 
@@ -54,7 +54,7 @@ def status_bar() -> Iterator[tuple[Callable[[float, str], None], Callable[[str],
 
 
 def announcement(settings: Settings) -> str:
-    scenario = BENCHMARKS[settings.benchmark].scenario
+    scenario = find_benchmark(settings.benchmark).benchmark.scenario
     lines = [
         f"{settings.benchmark} with {settings.method}, seed {settings.seed}",
         f"Scenario: {scenario} ({SCENARIOS[scenario]})",
@@ -70,6 +70,13 @@ def show_record(record: Record) -> None:
     if record["accuracy"]:
         out.print(_accuracy_table(record))
     out.print(summary_table([record]))
+    further = {
+        "Pooled accuracy: {:.2f}%": record["pooled_accuracy"],
+        "Backward transfer: {:+.2f}": record["backward_transfer"],
+        "Forward transfer: {:+.2f}": record["forward_transfer"],
+    }
+    if shown := [form.format(score) for form, score in further.items() if score is not None]:
+        out.print("   ".join(shown), soft_wrap=True)
     if record.get("final_validation_accuracy") is not None:
         out.print(f"Final validation accuracy: {record['final_validation_accuracy']:.2f}%")
     if record["curvature"]:

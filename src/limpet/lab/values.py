@@ -1,25 +1,36 @@
 """Readers of one setting's value, as Python, TOML or JSON holds it or as a user types it.
 
-Each returns the value in its one canonical form, or raises `ValueError` with what it expected.
+Each returns the value in its one canonical form, or raises `ValueError` with what it expected,
+which `checked` turns into the error that the user sees.
 """
 
 import math
 import re
-from collections.abc import Callable, Iterable
+import tomllib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from typing import Any
+
+from limpet.errors import BadValueError, LimpetError
 
 Reader = Callable[[Any], Any]
 
 _LONGEST_RANGE = 100_000
 
 
-def unknown(what: str, name: str, known: Iterable[str]) -> ValueError:
+def key_spelling(typed: str) -> str:
+    """The one rule for keys, in files, in `--set` and in Python."""
+    return typed.strip().lower().replace("-", "_").replace(" ", "_")
+
+
+def unknown(what: str, name: str, known: Iterable[str], advice: str = "") -> BadValueError:
     """The error for a name that is not among the known ones."""
     known = list(known)
     nearest = get_close_matches(name.lower(), known, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    return ValueError(f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(known)}.")
+    message = f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(known)}. {advice}"
+    return BadValueError(message.rstrip())
 
 
 def checked(name: str, reader: Reader, value: Any) -> Any:
@@ -27,7 +38,17 @@ def checked(name: str, reader: Reader, value: Any) -> Any:
     try:
         return reader(value)
     except ValueError as expected:
-        raise ValueError(f"{name} must be {expected}; found {value!r:.200}.") from None
+        raise BadValueError(f"{name} must be {expected}; found {value!r:.200}.") from None
+
+
+@contextmanager
+def explained(before: str = "", after: str = "") -> Iterator[None]:
+    """Say where a refusal arose. It keeps its class, if that is one of ours."""
+    try:
+        yield
+    except ValueError as error:
+        kind = type(error) if isinstance(error, LimpetError) else BadValueError
+        raise kind(f"{before}{error}{after}") from error
 
 
 def number(expected: str, accepts: Callable[[float], bool]) -> Reader:
@@ -103,8 +124,28 @@ def optional(reader: Reader) -> Reader:
     return read
 
 
+def named_values(value: Any) -> tuple[tuple[str, Any], ...] | None:
+    """A mapping, in a form that can be hashed."""
+    try:
+        pairs = tuple(sorted(dict(value).items()))
+    except (TypeError, ValueError):
+        raise ValueError("a table of names and values") from None
+    if not all(isinstance(each, bool | int | float | str) for pair in pairs for each in pair):
+        raise ValueError("a table of numbers, strings and booleans")
+    return pairs or None
+
+
+def as_in_a_file(value: Any) -> Any:
+    """Text in TOML's brackets or quotes as a list. Anything else stays as it is."""
+    if isinstance(value, str) and (typed := value.strip()).startswith(("[", '"', "'")):
+        with suppress(ValueError, RecursionError):
+            return tomllib.loads(f"a = {typed}" if typed[0] == "[" else f"a = [{typed}]")["a"]
+    return value
+
+
 def several(reader: Reader) -> Reader:
     def read(value: Any) -> tuple[Any, ...]:
+        value = as_in_a_file(value)
         if isinstance(value, str) and re.search(r"\d,0\d\d\b", value):
             raise ValueError("written without commas inside a number, such as 1000 or 1e3")
         items = value.split(",") if isinstance(value, str) else value

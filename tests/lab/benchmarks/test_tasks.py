@@ -4,9 +4,10 @@ import torch
 
 from limpet.lab import resolve
 from limpet.lab.benchmarks import BENCHMARKS
+from limpet.lab.benchmarks.batches import shuffled
+from limpet.lab.benchmarks.examples import Examples
 from limpet.lab.benchmarks.tasks import make_tasks
 from limpet.lab.data.dataset import Dataset
-from limpet.lab.training.batches import shuffled
 
 # The first pixel of an example is its number, and its label is that number's last digit.
 NUMBERS = np.arange(300)
@@ -55,7 +56,8 @@ def test_permuted_tasks_share_their_data_and_differ_in_pixel_order():
 
 
 def test_an_epoch_holds_each_example_once_in_a_new_order():
-    stream = shuffled((torch.arange(10.0), torch.arange(10)), 4, torch.Generator().manual_seed(0))
+    examples = Examples(torch.arange(10.0), torch.arange(10))
+    stream = shuffled(examples, 4, torch.Generator().manual_seed(0))
     batches = [next(stream) for _ in range(6)]
     assert [len(labels) for _, labels in batches] == [4, 4, 2, 4, 4, 2]
     assert all(inputs.tolist() == labels.tolist() for inputs, labels in batches)

@@ -40,7 +40,7 @@ def test_defaults_are_the_published_protocol(tuned, name, protocol):
 
 def test_each_layer_overrides_the_one_below(tuned):
     pair = ("permuted-mnist", "kronecker-tuned")
-    own_rate = METHODS[pair[1]].settings["rate"]
+    own_rate = METHODS[pair[1]].defaults["rate"]
     assert (resolve(*pair).rate, resolve(*pair).strength_source) == (own_rate, "guess")
     tuned[pair[0]] = {pair[1]: [{"rate": 0.01, "strength": 7}]}
     settings = resolve(*pair)

@@ -15,7 +15,9 @@ def short_run(method, **choices):
 
 
 @pytest.mark.parametrize("calibrate", [False, True])
-@pytest.mark.parametrize("method", [name for name in METHODS if METHODS[name].estimator])
+@pytest.mark.parametrize(
+    "method", [name for name in METHODS if METHODS[name].overrides("estimator")]
+)
 def test_every_penalty_runs_and_changes_only_the_later_tasks(tuned, method, calibrate):
     record = short_run(method, calibrate=calibrate)
     plain = run(resolve("permuted-digits", "none", **_without_names(record["settings"])))

@@ -1,14 +1,18 @@
 from copy import deepcopy
+from dataclasses import replace
 
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
 import limpet
+from limpet.errors import DegenerateError
 from limpet.lab import resolve
+from limpet.lab.benchmarks.examples import Examples
+from limpet.lab.benchmarks.heads import mean_loss
+from limpet.lab.benchmarks.tasks import Task
+from limpet.lab.methods.lesson import Lesson
 from limpet.lab.networks.built_in import mlp, reduced_resnet18
-from limpet.lab.training.divergence import Diverged
-from limpet.lab.training.heads import ALL_OUTPUTS, mean_loss
 from limpet.lab.training.learner import Learner
 from limpet.lab.training.optimizers import OPTIMIZERS, SCHEDULES
 
@@ -25,9 +29,19 @@ def two_tasks():
     return [(torch.randn(16, 4).double(), torch.randint(3, (16,))) for _ in range(2)]
 
 
+def lesson(learner, data):
+    """Every step takes all of the data."""
+    task = Task(*[Examples(*data)] * 3, classes=(0, 1, 2), outputs=slice(0, 3))
+    settings = replace(learner.methods[0].settings, steps=STEPS, epochs=None)
+    so_far = [task] * (learner.penalty.tasks + 1)
+    return Lesson(
+        so_far, settings, torch.Generator(), lambda: None, task_known=False, replays=False
+    )
+
+
 def learn(learner, data):
-    learner.train([data] * STEPS, STEPS, [ALL_OUTPUTS], lambda done: None)
-    learner.consolidate(data, ALL_OUTPUTS, torch.Generator(), lambda: None)
+    learner.train(lesson(learner, data), lambda done: None)
+    learner.consolidate(lesson(learner, data))
 
 
 def flat(tensors):
@@ -119,8 +133,8 @@ def test_a_network_that_overflows_or_stands_still_has_diverged(model, method, we
     learner = Learner(model, resolve("permuted-digits", method))
     for parameter in model.parameters():
         parameter.data.fill_(weight)
-    with pytest.raises(Diverged):
-        learner.consolidate(two_tasks()[0], ALL_OUTPUTS, torch.Generator(), lambda: None)
+    with pytest.raises(DegenerateError):
+        learner.consolidate(lesson(learner, two_tasks()[0]))
 
 
 def test_each_example_is_judged_by_its_own_head():

@@ -1,23 +1,79 @@
 """What a benchmark is."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
+from limpet.errors import BadTypeError, ExtensionError
+from limpet.lab.settings import Settings
 
-@dataclass(frozen=True, kw_only=True)
+
 class Benchmark:
-    summary: str
-    dataset: str
-    """A key of `limpet.lab.data.DATASETS`."""
-    network: str = "mlp"
-    """A key of `limpet.lab.networks.built_in.NETWORKS`."""
-    scenario: Literal["task-incremental", "class-incremental", "domain-incremental"]
+    """A sequence of tasks, with the protocol by which they are learned.
+
+    Subclass it, and name yours as `module:Class` or pass the class. Either override `tasks`, or
+    name a built-in `dataset` and say how it is cut.
+
+    Example:
+        class Halves(Benchmark):
+            summary = "Digits 0-4, then 5-9, one head a task"
+            dataset = "digits"
+            classes_per_task = 5
+            protocol = {"tasks": 2, "epochs": 10}
+    """
+
+    summary: str = ""
+    """The tasks, in a line."""
+    scenario: Literal["task-incremental", "class-incremental", "domain-incremental"] = (
+        "task-incremental"
+    )
     """Only in the first is the task known at test time, so that it picks the head."""
+    protocol: Mapping[str, Any] = {}
+    """The settings of its runs. `tasks` must be among them."""
+    dataset: str = ""
+    """`mnist`, `cifar10` or `digits`."""
     classes_per_task: int | None = None
     """Without it, each task holds every class under its own permutation of the pixels."""
+    first_task_classes: int | None = None
+    """If the first task has more classes than the others."""
     shuffle_classes: bool = False
-    protocol: Mapping[str, Any]
-    ewc_anchors: Literal["latest", "each"]
-    fisher_strength: float
+    network: str = "mlp"
+    """`mlp` or `resnet`. For another, put `model` in the protocol."""
+    ewc_anchors: Literal["latest", "each"] = "latest"
+    fisher_strength: float = 100.0
     """A guess at a good strength for the exact Fisher, from which the other guesses follow."""
+    revision: int = 0
+    """Raise it to retire stored runs after a change that no edit of its code shows, as of data."""
+
+    def __init__(self, /, **attributes: Any) -> None:
+        if strange := [name for name in attributes if not hasattr(self, name)]:
+            raise BadTypeError(f"A benchmark has no {strange[0]!r}.")
+        vars(self).update(attributes)
+
+    @property
+    def cuts_dataset(self) -> bool:
+        return type(self).tasks is Benchmark.tasks
+
+    def but(self, **attributes: Any) -> Benchmark:
+        """The same benchmark, with some attributes changed."""
+        return type(self)(**vars(self) | attributes)
+
+    def tasks(self, settings: Settings, data_dir: Path | None) -> Sequence[Any]:
+        """The data of each task, in any form that `OwnData` takes.
+
+        The usual form is a mapping of the arrays `x`, `y`, `x_test` and `y_test`. Draw anything
+        random from `settings.seed`, so that all methods meet the same tasks.
+        """
+        raise NotImplementedError
+
+    def arrays(self, data_dir: Path | None) -> dict[str, Any]:
+        """`dataset` as `x`, `y`, `x_test` and `y_test`, scaled as a network sees it."""
+        from limpet.lab.data import DATASETS
+
+        if self.dataset not in DATASETS:
+            raise ExtensionError(f"For `arrays`, set `dataset` to one of {', '.join(DATASETS)}.")
+        data = DATASETS[self.dataset](data_dir)
+        x, x_test = data.scaled(data.train_inputs), data.scaled(data.test_inputs)
+        return {"x": x, "y": data.train_labels, "x_test": x_test, "y_test": data.test_labels}

@@ -1,63 +1,78 @@
 """Synaptic Intelligence (Zenke, Poole and Ganguli 2017)."""
 
-import torch
-from torch import Tensor, nn
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import limpet
+from limpet.lab.methods.base import Method
+from limpet.lab.methods.divergence import require_finite
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from limpet.lab.methods.lesson import Lesson
 
 
-class PathIntegral:
+class SynapticIntelligence(Method):
     """Each weight's share in the fall of a task's loss, for the distance that it moved.
 
         importance = max(0, −Σ_steps gradient · step) / (displacement² + damping)
 
-    The gradient is that of the task's loss alone; the step is the one that was really taken.
+    The gradient is that of the loss without the penalty; the step is the one really taken.
     """
 
-    def __init__(self, model: nn.Module, damping: float) -> None:
-        self._damping = damping
-        self._parameters = {
-            name: parameter
-            for name, parameter in model.named_parameters()
-            if parameter.requires_grad
-        }
-        self._start = self._weights()
-        self._previous = self._weights()
-        self._gradients = {name: torch.zeros_like(start) for name, start in self._start.items()}
-        self._integral = {name: torch.zeros_like(start) for name, start in self._start.items()}
+    summary = "Synaptic Intelligence"
+    default_strength = 1.0
 
-    def describe(self) -> str:
-        return (
-            "Synaptic Intelligence (Zenke et al. 2017): for each weight, minus the sum over a "
-            "task's training steps of the step times the gradient of the task's loss without the "
-            "penalty, clamped at zero and divided by the weight's squared displacement over the "
-            f"task plus {self._damping:g}."
-        )
+    def estimator(self) -> limpet.Estimator:
+        return limpet.Identity()  # never asked: the importances come from the training itself
 
-    @torch.no_grad()
-    def before_step(self) -> None:
-        """Call while `.grad` holds the task's gradient and nothing else."""
+    def start(self) -> None:
+        named = self.model.named_parameters()
+        self._parameters = {name: each for name, each in named if each.requires_grad}
+        self._start, self._previous = self._weights(), self._weights()
+        self._gradients = {name: each.zero_() for name, each in self._weights().items()}
+        self._integral = {name: each.zero_() for name, each in self._weights().items()}
+
+    def after_backward(self) -> None:
         for name, parameter in self._parameters.items():
             if parameter.grad is None:
                 self._gradients[name].zero_()
             else:
                 self._gradients[name].copy_(parameter.grad)
 
-    @torch.no_grad()
     def after_step(self) -> None:
         for name, parameter in self._parameters.items():
-            previous = self._previous[name]
-            self._integral[name].addcmul_(self._gradients[name], previous.sub_(parameter))
-            previous.copy_(parameter)
+            previous, weight = self._previous[name], parameter.detach()
+            self._integral[name].addcmul_(self._gradients[name], previous.sub_(weight))
+            previous.copy_(weight)
 
-    def finish_task(self) -> dict[str, Tensor]:
-        """The task's importances. The next task's path starts here."""
-        end = self._weights()
-        importances = {}
+    def consolidate(self, lesson: Lesson) -> None:
+        assert self.penalty is not None
+        end, importances = self._weights(), {}
         for name, integral in self._integral.items():
-            displacement = end[name] - self._start[name]
-            importances[name] = integral.clamp(min=0) / (displacement.square() + self._damping)
+            squared_displacement = (end[name] - self._start[name]).square()
+            importances[name] = integral.clamp(min=0) / (
+                squared_displacement + self.settings.si_damping
+            )
             integral.zero_()
         self._start = end
-        return importances
+        require_finite(importances.values(), "importances")
+        self.penalty.add(
+            importances,
+            batches=lesson.in_order(self.settings.curvature_batch_size),
+            forward=lesson.forward,
+            generator=self.generator,
+        )
+
+    def describe(self) -> str:
+        return (
+            "Synaptic Intelligence (Zenke et al. 2017): for each weight, minus the sum over a "
+            "task's training steps of the step times the gradient of the task's loss without the "
+            "penalty, clamped at zero and divided by the weight's squared displacement over the "
+            f"task plus {self.settings.si_damping:g}."
+        )
 
     def _weights(self) -> dict[str, Tensor]:
         return {name: parameter.detach().clone() for name, parameter in self._parameters.items()}

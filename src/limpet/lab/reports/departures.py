@@ -17,7 +17,7 @@ _IN_THE_PAPERS: dict[str, dict[str, Any]] = {
 }
 # These change no final accuracy.
 _IMMATERIAL = {"curvature_batch_size", "interim_examples", "score_unseen"}
-_TOLD_APART = {"seed", "strength", "validation", "epochs", "steps"}
+_TOLD_APART = {"seed", "strength", "other_strengths", "validation", "epochs", "steps"}
 
 
 def published_accuracy(method: MethodResult) -> Estimate | None:
@@ -50,7 +50,7 @@ def _in_settings(ours: Settings, table: PublishedTable) -> list[str]:
         method=ours.method,
         **{**benchmark.protocol, **_IN_THE_PAPERS.get(ours.method, {})},
     )
-    if ours.method in METHODS and METHODS[ours.method].is_ewc:
+    if any(METHODS[name].is_ewc for name in ours.method.split("+") if name in METHODS):
         theirs = replace(theirs, anchors=benchmark.ewc_anchors)
     if ours.hidden in table.networks:
         theirs = replace(theirs, hidden=ours.hidden)
@@ -77,7 +77,7 @@ def _in_effort(method: MethodResult, table: PublishedTable) -> list[str]:
     seeds = len(method.final.finished)
     if table.seeds is not None and seeds != table.seeds:
         found.append(f"{_seeds(seeds)} (published: {table.seeds})")
-    if not method.entry.has_penalty:
+    if not method.entry.has_strength:
         return found
     if len(method.entry.strengths) == 1:
         is_tuned = method.entry.settings.strength_source == "tuned"

@@ -99,7 +99,7 @@ def accuracy_against_cost(methods: Methods) -> Figure | None:
     least = 10 ** math.floor(math.log10(min(filter(None, held), default=1)))
     memory.set_xscale("symlog", linthresh=least, linscale=0.7)
     most = 10 ** math.ceil(math.log10(1.2 * max(*held, 1)))
-    memory.set(xlabel="Bytes that the penalty holds", xlim=(-0.25 * least, most))
+    memory.set(xlabel="Bytes kept from earlier tasks", xlim=(-0.25 * least, most))
     memory.xaxis.set_major_formatter(EngFormatter("B"))
     memory.xaxis.set_minor_formatter(NullFormatter())
     tidy(time)

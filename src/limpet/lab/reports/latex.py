@@ -50,7 +50,7 @@ def latex_table(results: Results) -> str:
 
 def _cells(method: MethodResult) -> list[str]:
     strength = "--"
-    if method.entry.has_penalty and method.strength is not None:
+    if method.entry.has_strength and method.strength is not None:
         digits, _, power = f"{method.strength:g}".partition("e")
         factor = "" if digits == "1" else rf"{digits} \times "
         strength = f"${factor}10^{{{int(power)}}}$" if power else f"${digits}$"

@@ -53,8 +53,9 @@ def _shared_settings(methods: Sequence[MethodResult]) -> list[str]:
 
 
 def _settings(method: MethodResult) -> list[str]:
-    left_out = {"strength", "seed", *(() if method.entry.has_penalty else PENALTY_KEYS)}
-    values = {key: getattr(method.entry.final_settings, key) for key in MEANINGS}
+    left_out = {"strength", "seed", "options", *(() if method.entry.has_penalty else PENALTY_KEYS)}
+    settings = method.entry.final_settings
+    values = {key: getattr(settings, key) for key in MEANINGS} | dict(settings.options or ())
     return [
         f"{key}={spelled(value)}"
         for key, value in values.items()

@@ -5,7 +5,7 @@ from pathlib import Path
 from limpet.lab.reports.latex import latex_table
 from limpet.lab.reports.spreadsheets import runs_csv, summary_csv
 from limpet.lab.sweeps.results import Results, read_results
-from limpet.lab.writing import write_whole
+from limpet.support.writing import write_whole
 
 
 def report(folder: str | Path) -> Path:

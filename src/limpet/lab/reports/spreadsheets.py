@@ -1,14 +1,17 @@
 """The results as CSV: one row a method, and one row a run."""
 
 import csv
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from io import StringIO
 from typing import Any
 
 from limpet.lab.reports.departures import departures, published_accuracy
+from limpet.lab.sweeps.estimates import Estimate
 from limpet.lab.sweeps.results import MethodResult, Results
 
 _SCORES = ("final_accuracy", "mean_accuracy", "forgetting", "final_validation_accuracy")
+# In the last columns, so that the others keep their places.
+_FURTHER_SCORES = ("backward_transfer", "forward_transfer", "pooled_accuracy")
 _RUN_SETTINGS = ("benchmark", "method", "train_classes", "strength", "seed", "validation")
 
 
@@ -18,9 +21,8 @@ def summary_csv(results: Results) -> bytes:
 
 
 def runs_csv(results: Results) -> bytes:
-    rows: list[list[Any]] = [
-        ["name", *_RUN_SETTINGS, "in_summary", "status", *_SCORES, "seconds", "state_bytes"]
-    ]
+    heading = ["name", *_RUN_SETTINGS, "in_summary", "status", *_SCORES, "seconds", "state_bytes"]
+    rows: list[list[Any]] = [[*heading, *_FURTHER_SCORES]]
     for method in results.methods:
         for settings, record in method.records.items():
             rows.append(
@@ -32,6 +34,7 @@ def runs_csv(results: Results) -> bytes:
                     *(record.get(key) for key in _SCORES),
                     record["seconds"]["total"],
                     record["state_bytes"],
+                    *(record.get(key) for key in _FURTHER_SCORES),
                 ]
             )
     return _csv(rows)
@@ -45,17 +48,25 @@ def _summary(method: MethodResult) -> dict[str, Any]:
         "state_bytes": final.estimate("state_bytes"),
         "published_accuracy": published_accuracy(method),
     }
-    row: dict[str, Any] = {
+    return {
         "name": method.name,
         **{key: getattr(settings, key) for key in ("benchmark", "method", "train_classes")},
-        "strength": method.strength if method.entry.has_penalty else None,
+        "strength": method.strength if method.entry.has_strength else None,
         "edge_of_grid": method.edge,
         "seeds": len(final.finished),
+        **_columns(estimates),
+        "remarks": "; ".join(method.remarks),
+        "departures": "; ".join(departures(method)),
+        **_columns({key: final.estimate(key) for key in _FURTHER_SCORES}),
     }
+
+
+def _columns(estimates: Mapping[str, Estimate | None]) -> dict[str, float | None]:
+    columns = {}
     for key, estimate in estimates.items():
-        row[key] = estimate and estimate.mean
-        row[f"{key}_error"] = estimate and estimate.error
-    return row | {"remarks": "; ".join(method.remarks), "departures": "; ".join(departures(method))}
+        columns[key] = estimate.mean if estimate else None
+        columns[f"{key}_error"] = estimate.error if estimate else None
+    return columns
 
 
 def _csv(rows: Sequence[Sequence[Any]]) -> bytes:

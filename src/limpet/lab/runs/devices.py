@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
+from limpet.errors import BadValueError, UnsupportedError
+
 AUTOMATIC = "auto"
 
 
@@ -24,7 +26,7 @@ def usable_device(name: str) -> torch.device:
     # Torch reports a backend that it was built without in all three ways.
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = str(error).partition("\n")[0].partition(". ")[0]
-        raise ValueError(
+        raise BadValueError(
             f"The device {name!r} can't be used ({cause}). Choose cpu, or an accelerator that "
             "this machine and this build of torch have, such as cuda:0."
         ) from error
@@ -39,7 +41,7 @@ def explaining_lack_of_memory() -> Iterator[None]:
         # On a CPU, torch tells this failure from others only by its words.
         if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
             raise
-        raise ValueError(
+        raise UnsupportedError(
             "The run does not fit in memory. Choose a smaller network, batch_size or "
             "curvature_batch_size."
         ) from error

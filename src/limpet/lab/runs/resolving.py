@@ -4,74 +4,128 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from limpet.lab.benchmarks import BENCHMARKS, Benchmark
+from limpet.errors import BadValueError
+from limpet.lab.benchmarks import Benchmark
+from limpet.lab.benchmarks.finding import find_benchmark
 from limpet.lab.benchmarks.own_data import OWN_DATA, OwnData
-from limpet.lab.methods import METHODS
+from limpet.lab.methods import Method
+from limpet.lab.methods.options import read_options
+from limpet.lab.methods.recipes import Recipe, find_recipe
 from limpet.lab.networks.factories import find_factory
-from limpet.lab.runs.tuning import tuned_settings
-from limpet.lab.settings import PENALTY_KEYS, SETTABLE_KEYS, Settings, read_setting
+from limpet.lab.runs.tuning import CONDITIONS, tuned_settings
+from limpet.lab.settings import (
+    DERIVED_KEYS,
+    MEANINGS,
+    PENALTY_KEYS,
+    SETTABLE_KEYS,
+    Settings,
+    read_setting,
+)
 from limpet.lab.values import unknown
 
 
-def resolve(benchmark: str | OwnData, method: str, /, **choices: Any) -> Settings:
+def resolve(
+    benchmark: str | type[Benchmark] | OwnData, method: str | type[Method], /, **choices: Any
+) -> Settings:
     """Lay the method's settings, the tuned ones and `choices` over the benchmark's protocol.
 
     Values may be text, as on a command line. A method without a penalty drops the penalty's
     settings, so that one list of strengths can serve every method of a comparison.
     """
-    if not isinstance(benchmark, OwnData) and benchmark not in BENCHMARKS:
-        raise unknown("benchmark", benchmark, BENCHMARKS)
-    if method not in METHODS:
-        raise unknown("method", method, METHODS)
-    given = {key: read_setting(key, value) for key, value in choices.items()}
-    for key in given.keys() & {"benchmark", "method"}:
-        raise ValueError(f"The {key} has an argument of its own: it can't be among the settings.")
-    for key in given.keys() - SETTABLE_KEYS:
-        if given.pop(key) is not None:  # the record of a shipped benchmark holds them as None
-            raise ValueError(f"{key} is worked out from your own data or model. Leave it out.")
-    if given.get("model") is not None:
-        given["model_code"] = find_factory(given["model"]).digest
+    identity: dict[str, Any]
     if isinstance(benchmark, OwnData):
         published, identity = benchmark.benchmark, {"benchmark": OWN_DATA, "data": benchmark.digest}
-        if benchmark.most_tasks is not None and given.get("tasks", 0) > benchmark.most_tasks:
-            raise ValueError(f"The data has only {benchmark.most_tasks} tasks. Ask for fewer.")
     else:
-        published, identity = BENCHMARKS[benchmark], {"benchmark": benchmark}
-    recipe = METHODS[method]
+        name, published, code = find_benchmark(benchmark)
+        identity = {"benchmark": name, "benchmark_code": code}
+    recipe = find_recipe(method)
+    given = _given(choices, recipe)
+    most_tasks = benchmark.most_tasks if isinstance(benchmark, OwnData) else None
+    if most_tasks is not None and given.get("tasks", 0) > most_tasks:
+        raise BadValueError(f"The data has only {most_tasks} tasks. Ask for fewer.")
 
-    settings = Settings(method=method, **{**identity, **published.protocol})
-    if recipe.is_ewc:
-        settings = replace(settings, anchors=published.ewc_anchors)
-    settings = _overlay(settings, recipe.settings)
-    if recipe.estimator is None:
-        given = {key: value for key, value in given.items() if key not in PENALTY_KEYS}
+    protocol = Settings(method=recipe.name, **{**identity, **published.protocol})
+    settings = _layered(protocol, published, recipe, given)
+    if settings.model is not None:
+        settings = replace(settings, model_code=find_factory(settings.model).digest)
+    settings = replace(settings, method_code=recipe.code)
+    _check_combination(settings, published, recipe)
+    return settings
+
+
+def _given(choices: Mapping[str, Any], recipe: Recipe) -> dict[str, Any]:
+    """The choices that bear on this method, checked, with its own gathered under `options`."""
+    declared = recipe.options
+    given = {key: read_setting(key, choices[key]) for key in choices if key in MEANINGS}
+    own = dict(given.get("options") or ())
+    own |= {key: choices[key] for key in choices if key not in MEANINGS}
+    if strange := [key for key in own if key not in declared]:
+        raise unknown("setting", strange[0], [*SETTABLE_KEYS, *declared])
+    if misplaced := given.keys() & {"benchmark", "method"}:
+        raise BadValueError(
+            f"The {min(misplaced)} has an argument of its own: it can't be among the settings."
+        )
+    # The record of a shipped benchmark holds some of these as None.
+    if derived := [key for key in DERIVED_KEYS if given.pop(key, None) is not None]:
+        raise BadValueError(f"{derived[0]} is worked out from your own data or code. Leave it out.")
+    dropped = set() if recipe.has_penalty else set(PENALTY_KEYS)
+    dropped |= set(("strength", "other_strengths")[len(recipe.with_strength) :])
+    given["options"] = read_options({key: declared[key] for key in own}, own)
+    return {key: value for key, value in given.items() if key not in dropped}
+
+
+def _layered(
+    protocol: Settings, benchmark: Benchmark, recipe: Recipe, given: Mapping[str, Any]
+) -> Settings:
+    settings = _overlay(
+        protocol, {"method": recipe.name, "options": read_options(recipe.options, {})}
+    )
+    for part in recipe.parts.values():
+        anchors = {"anchors": benchmark.ewc_anchors} if part.is_ewc else {}
+        settings = _overlay(settings, {**anchors, **part.defaults})
     tuned = {} if given.get("model") else tuned_settings(vars(settings), given)
     settings = _overlay(_overlay(settings, tuned), given)
-    _check_combination(settings, published)
-
-    if recipe.estimator is None:
+    if not recipe.with_strength:
         return replace(settings, strength_source=None)
+
+    def alone(name: str) -> float:
+        """The strength that a part of joined methods would have by itself."""
+        conditions = {key: given[key] for key in given.keys() & {*CONDITIONS, "model"}}
+        if not recipe.parts[name].overrides("estimator"):
+            conditions.pop("calibrate", None)
+        return _layered(protocol, benchmark, find_recipe(name), conditions).strength
+
+    *others, last = recipe.with_strength
+    if others and settings.other_strengths is None:
+        settings = replace(settings, other_strengths=tuple(map(alone, others)))
     if "strength" in given:
         return replace(settings, strength_source="given")
     if "strength" in tuned:
         return replace(settings, strength_source="tuned")
-    guess = recipe.guess(published.fisher_strength)
-    if settings.calibrate and guess > 0:
-        guess = published.fisher_strength
+    guess = (
+        alone(last) if len(recipe.parts) > 1 else _guess(recipe.parts[last], settings, benchmark)
+    )
     return replace(settings, strength=guess, strength_source="guess")
+
+
+def _guess(part: type[Method], settings: Settings, benchmark: Benchmark) -> float:
+    guess = part.guess_strength(benchmark.fisher_strength)
+    return benchmark.fisher_strength if settings.calibrate and guess > 0 else guess
 
 
 def _overlay(settings: Settings, layer: Mapping[str, Any]) -> Settings:
     # Epochs and steps say the same thing, so a layer that sets one displaces the other.
     sets_length = layer.get("epochs") or layer.get("steps")
     displaced: dict[str, Any] = {"epochs": None, "steps": None} if sets_length else {}
-    return replace(settings, **{**displaced, **layer})
+    options = dict(settings.options or ()) | dict(layer.get("options") or ())
+    return replace(settings, **{**displaced, **layer, "options": options})
 
 
-def _check_combination(settings: Settings, benchmark: Benchmark) -> None:
+def _check_combination(settings: Settings, benchmark: Benchmark, recipe: Recipe) -> None:
     """Refuse now what would otherwise fail only after the first task's training."""
-    if METHODS[settings.method].reads_optimizer and settings.momentum == 0:
-        raise ValueError(f"{settings.method} reads the optimizer's momentum: set momentum above 0.")
+    recipe.strengths(settings)
+    for part in recipe.parts.values():
+        part.check(settings)
     layers = len(settings.hidden) + 1
     if (
         benchmark.network == "mlp"
@@ -79,7 +133,7 @@ def _check_combination(settings: Settings, benchmark: Benchmark) -> None:
         and isinstance(settings.damping, tuple)
         and len(settings.damping) != layers
     ):
-        raise ValueError(
+        raise BadValueError(
             f"damping has {len(settings.damping)} numbers, but the network has {layers} layers. "
             "Give one number, or one for each layer."
         )

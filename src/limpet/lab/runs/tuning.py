@@ -23,8 +23,8 @@ def tuned_settings(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dic
     for entry in shipped_entries().get(defaults["benchmark"], {}).get(defaults["method"], []):
         tuned = {key: read_setting(key, value) for key, value in entry.items() if key != "when"}
         when = {key: read_setting(key, value) for key, value in entry.get("when", {}).items()}
-        for key in when.keys() - CONDITIONS:
-            raise unknown("condition in tuned.toml", key, CONDITIONS)
+        if strange := when.keys() - CONDITIONS:
+            raise unknown("condition in tuned.toml", min(strange), CONDITIONS)
         tuned_for = {**defaults, **tuned, **when}
         asked_for = {**defaults, **tuned, **given}
         if all(tuned_for[key] == asked_for[key] for key in CONDITIONS):

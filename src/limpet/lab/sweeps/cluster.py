@@ -1,11 +1,13 @@
 """Workers on a Dask cluster. Records come back to the client, which alone writes them."""
 
+import os
 import uuid
 from concurrent.futures import CancelledError
 from queue import Empty, SimpleQueue
 from threading import Lock
 from typing import Any
 
+from limpet.errors import ClusterError, UnsupportedError
 from limpet.lab.records import Record
 from limpet.lab.settings import Settings
 from limpet.lab.sweeps.jobs import Failure, Heartbeat, Workplace, attempt
@@ -19,11 +21,11 @@ class Cluster:
         try:
             from distributed import Client
         except ImportError as error:
-            raise ValueError("--cluster needs Dask: install limpet[cluster].") from error
+            raise UnsupportedError("--cluster needs Dask: install limpet[cluster].") from error
         try:
             self._client = Client(address, set_as_default=False)
         except (OSError, ValueError) as error:
-            raise OSError(
+            raise ClusterError(
                 f"No Dask scheduler answers at {address} ({error}). Start one with "
                 "`dask scheduler`, and give the address that it prints."
             ) from error
@@ -51,7 +53,7 @@ class Cluster:
         try:
             result = future.result()
         except CancelledError as error:
-            raise OSError(
+            raise ClusterError(
                 "The Dask scheduler was lost. Finished runs are kept: start the sweep again once "
                 "it is back."
             ) from error
@@ -64,5 +66,11 @@ class Cluster:
 
 
 def _attempt_in_turn(settings: Settings, workplace: Workplace) -> Record | Failure:
+    import torch
+
     with _ONE_RUN_AT_A_TIME:
+        # Dask's nanny sets MKL_NUM_THREADS to 1, and torch takes that over OMP_NUM_THREADS.
+        wanted = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+        if wanted.isdecimal() and int(wanted) > torch.get_num_threads():
+            torch.set_num_threads(int(wanted))
         return attempt(settings, workplace)

@@ -25,11 +25,11 @@ def run_line(name: str, settings: Settings, result: Record | Failure) -> str:
     return f"{name}{strength}, seed {settings.seed}: {outcome}"
 
 
-def show_plan(experiment: Experiment) -> None:
+def show_plan(experiment: Experiment, notes: list[str]) -> None:
     out = terminal.console()
     out.print(f"{experiment.title}: {experiment.run_count:,} runs", soft_wrap=True)
     for entry in experiment.entries:
-        parts = [f"strengths {spelled_strengths(entry.strengths)}"] if entry.has_penalty else []
+        parts = [f"strengths {spelled_strengths(entry.strengths)}"] if entry.has_strength else []
         if len(entry.strengths) > 1:
             parts.append(f"tuning seeds {spelled_seeds(entry.tuning_seeds)}")
         parts.append(
@@ -37,6 +37,8 @@ def show_plan(experiment: Experiment) -> None:
         )
         parts.append(f"{entry.settings.tasks} tasks of {entry.settings.task_length}")
         out.print(f"  {entry.name}, {entry.run_count:,} runs: {'; '.join(parts)}", soft_wrap=True)
+    for note in notes:
+        out.print(note, soft_wrap=True)
 
 
 def show_results(results: Results) -> None:
@@ -52,7 +54,7 @@ def show_results(results: Results) -> None:
 def _results_table(results: Results) -> Table:
     table = terminal.table("Method", "Strength", "Test accuracy, %", "Seeds", numeric=True)
     for method in results.methods:
-        is_chosen = method.entry.has_penalty and method.strength is not None
+        is_chosen = method.entry.has_strength and method.strength is not None
         table.add_row(
             Text(method.name),
             f"{method.strength:g}" if is_chosen else "–",

@@ -13,6 +13,8 @@ class Entry:
     """One row of a comparison: a method under one set of settings."""
 
     name: str
+    summary: str = field(default="", compare=False)
+    has_penalty: bool
     settings: Settings
     """Its runs differ from these in strength and seed alone, unless they are retrained."""
     strengths: tuple[float, ...]
@@ -23,7 +25,7 @@ class Entry:
     """Whether the final runs train on all the data, with none held out."""
 
     @property
-    def has_penalty(self) -> bool:
+    def has_strength(self) -> bool:
         return self.settings.strength_source is not None
 
     @cached_property

@@ -5,6 +5,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+from limpet.errors import BadValueError, UnreadableError
 from limpet.lab.values import unknown
 
 MAX_BYTES = 64 * 2**10
@@ -19,31 +20,31 @@ def locate(name: str | Path) -> Path:
         return path
     if str(name).lower() in SHIPPED:
         return SHIPPED[str(name).lower()]
-    raise ValueError(f"There is no file {path}. {unknown('experiment', str(name), SHIPPED)}")
+    raise BadValueError(f"There is no file {path}. {unknown('experiment', str(name), SHIPPED)}")
 
 
 def read_table(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         content = file.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
-        raise ValueError(f"It is past the limit of {MAX_BYTES:,} bytes. Is it the right file?")
+        raise UnreadableError(f"It is past the limit of {MAX_BYTES:,} bytes. Is it the right file?")
     try:
         text = content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise ValueError(f"It is not UTF-8 text ({error}). Save it as UTF-8.") from error
+        raise UnreadableError(f"It is not UTF-8 text ({error}). Save it as UTF-8.") from error
     lines = text.split("\n")
     if max(map(len, lines)) > MAX_LINE_LENGTH:
-        raise ValueError(
+        raise UnreadableError(
             f"A line is past the limit of {MAX_LINE_LENGTH:,} characters. Break it up."
         )
     try:
         return tomllib.loads(text)
     except RecursionError:
-        raise ValueError("Its brackets are nested too deeply. Write plain lists.") from None
+        raise UnreadableError("Its brackets are nested too deeply. Write plain lists.") from None
     except ValueError as error:
         place = re.search(r"at line (\d+)", str(error))
         line = f" The line reads {lines[int(place[1]) - 1].strip()!r:.200}." if place else ""
-        raise ValueError(
+        raise UnreadableError(
             f"It is not valid TOML: {error}.{line} Write `key = value` once for each key, with "
             "text in straight quotes, paths with forward slashes, and true and false in lower case."
         ) from error

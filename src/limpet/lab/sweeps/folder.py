@@ -4,15 +4,19 @@ import hashlib
 import json
 import re
 from collections.abc import Callable
+from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
+from pydantic import ValidationError
+
+from limpet.errors import NewerFormatError, UnreadableError
 from limpet.lab.records import Record
 from limpet.lab.settings import Settings
 from limpet.lab.sweeps import stored
 from limpet.lab.sweeps.experiment import Experiment
 from limpet.lab.sweeps.jobs import Failure
-from limpet.lab.writing import write_whole
+from limpet.support.writing import remove_partials, write_whole
 
 MAX_FILE_BYTES = 64 * 2**20
 
@@ -27,19 +31,33 @@ class SweepFolder:
         self.damaged: list[str] = []
         """Why each file that could not be read was passed over."""
 
-    def write_experiment(self, experiment: Experiment) -> None:
-        _write_json(self.path / "experiment.json", stored.encode_experiment(experiment), indent=1)
+    def write_experiment(self, experiment: Experiment) -> Path | None:
+        """Returns where the folder's earlier experiment is kept, if that was another."""
+        path = self.path / "experiment.json"
+        kept = self._keep(path.read_bytes()) if self.holds_other_than(experiment) else None
+        _write_json(path, stored.encode_experiment(experiment), indent=1)
+        return kept
+
+    def holds_other_than(self, experiment: Experiment) -> bool:
+        try:
+            return SweepFolder(self.path).read_experiment() != experiment
+        except UnreadableError:
+            return (self.path / "experiment.json").is_file()
+
+    def remove_partials(self) -> None:
+        for name in (".", "runs", "failures", "figures"):
+            remove_partials(self.path / name)
 
     def read_experiment(self) -> Experiment:
         path = self.path / "experiment.json"
         if not path.is_file():
-            raise ValueError(
+            raise UnreadableError(
                 f"{self.path} holds no experiment.json. Name the folder that was given to "
                 "`limpet sweep --out`."
             )
         experiment = self._read(path, stored.decode_experiment)
         if experiment is None:
-            raise ValueError(f"{self.damaged[-1]} Start the sweep again to write it anew.")
+            raise UnreadableError(f"{self.damaged[-1]} Start the sweep again to write it anew.")
         return experiment
 
     def write_record(self, settings: Settings, record: Record) -> None:
@@ -61,9 +79,16 @@ class SweepFolder:
             )
         )
 
+    def _keep(self, content: bytes) -> Path:
+        paths = (self.path / f"experiment-{number}.json" for number in count(1))
+        path = next(each for each in paths if not each.exists() or each.read_bytes() == content)
+        write_whole(path, content)
+        return path
+
     def _file(self, kind: str, settings: Settings) -> Path:
         digest = hashlib.sha256(json.dumps(settings.to_dict(), sort_keys=True).encode()).hexdigest()
-        name = f"{settings.method}_{settings.strength:g}_seed{settings.seed}_{digest[:16]}"
+        method = re.sub("[:+]", "-", settings.method.lower())
+        name = f"{method}_{settings.strength:g}_seed{settings.seed}_{digest[:16]}"
         return self.path / kind / f"{re.sub(r'[^a-z0-9_.-]', '', name)}.json"
 
     def _read_all(self, kind: str, decode: Callable[[Any], Decoded]) -> list[Decoded]:
@@ -73,14 +98,16 @@ class SweepFolder:
     def _read(self, path: Path, decode: Callable[[Any], Decoded]) -> Decoded | None:
         try:
             if path.stat().st_size > MAX_FILE_BYTES:
-                raise ValueError(f"past the limit of {MAX_FILE_BYTES:,} bytes")
+                raise UnreadableError(f"past the limit of {MAX_FILE_BYTES:,} bytes")
             return decode(json.loads(path.read_bytes()))
-        except stored.FromNewerLimpet as sign:
-            raise ValueError(
+        except NewerFormatError as sign:  # unlike a damaged file, it must not be passed over
+            raise NewerFormatError(
                 f"{path} {sign}, so a newer limpet wrote it. Upgrade limpet to read this folder."
             ) from None
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             cause = f"{type(error).__name__}: {error!s:.200}"
+            if isinstance(error, ValidationError):
+                cause = "{loc[0]}: {msg}".format(**error.errors()[0])
             self.damaged.append(f"{path.relative_to(self.path).as_posix()} is damaged ({cause}).")
             return None
 

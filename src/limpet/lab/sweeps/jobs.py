@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from limpet.errors import LimpetError
 from limpet.lab.benchmarks.own_data import OwnData
 from limpet.lab.records import Record
 from limpet.lab.runs.running import run
@@ -52,7 +53,7 @@ def attempt(
     from limpet.lab.runs.devices import device_of_worker  # imports torch
 
     try:
-        with importing_from(workplace.code_folder if settings.model else None):
+        with importing_from(workplace.code_folder if settings.names_own_code else None):
             return run(
                 settings,
                 data=workplace.data,
@@ -61,6 +62,6 @@ def attempt(
                 progress=progress,
             )
     except Exception as error:  # whatever ends one run must not end the others
-        is_ours = isinstance(error, ValueError | OSError)
+        is_ours = isinstance(error, LimpetError | ValueError | OSError)
         message = str(error) if is_ours else f"{type(error).__name__}: {error}"
         return Failure(message, traceback.format_exc())

@@ -28,7 +28,9 @@ class Runs:
         return len(self.records) - len(self.finished)
 
     def estimate(self, key: str) -> Estimate | None:
-        return estimate([record[key] for record in self.finished if key in record])
+        """None unless every record has the score: a mean over fewer seeds would mislead."""
+        scores = [record[key] for record in self.finished if record.get(key) is not None]
+        return estimate(scores) if len(scores) == len(self.finished) else None
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,10 @@
 """A sweep's records and experiment as JSON holds them, and the checks on reading them back."""
 
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import BaseModel, Field
+
+from limpet.errors import NewerFormatError, UnreadableError
 from limpet.lab import records
 from limpet.lab.records import Record
 from limpet.lab.settings import MEANINGS, Settings
@@ -10,15 +13,47 @@ from limpet.lab.sweeps.grids import label, seed_list, strength_list
 from limpet.lab.sweeps.reading import FORMAT
 from limpet.lab.values import flag
 
+_Number = Annotated[float, Field(gt=-1e18, lt=1e18)]
 
-class FromNewerLimpet(Exception):
-    """Unlike a damaged file, such a one must not be passed over or replaced."""
+
+class _Record(BaseModel, strict=True, defer_build=True):
+    """What a report reads from any record."""
+
+    scenario: str
+    device: str
+    threads: int
+    description: str | None = None
+    curvature: str | None
+    warnings: list[str]
+    versions: dict[str, str]
+    seconds: dict[str, _Number]
+    state_bytes: _Number
+
+
+class _Diverged(_Record):
+    divergence: str
+
+
+class _Finished(_Record):
+    accuracy: list[list[_Number | None]]
+    final_accuracy: _Number
+    mean_accuracy: _Number
+    forgetting: _Number
+    backward_transfer: _Number | None = None
+    forward_transfer: _Number | None = None
+    pooled_accuracy: _Number | None = None
+
+
+class _Validated(_Finished):
+    final_validation_accuracy: _Number
 
 
 def encode_experiment(experiment: Experiment) -> dict[str, Any]:
     entries = [
         {
             "name": entry.name,
+            "summary": entry.summary,
+            "has_penalty": entry.has_penalty,
             "settings": entry.settings.to_dict(),
             "strength_source": entry.settings.strength_source,
             "strengths": entry.strengths,
@@ -41,6 +76,8 @@ def decode_experiment(stored: Any) -> Experiment:
     entries = tuple(
         Entry(
             name=label(entry["name"]),
+            summary=str(entry.get("summary", "")),
+            has_penalty=flag(entry.get("has_penalty", entry.get("strength_source") is not None)),
             settings=decode_settings(entry),
             strengths=strength_list(entry["strengths"]),
             tuning_seeds=seed_list(entry["tuning_seeds"]),
@@ -50,14 +87,14 @@ def decode_experiment(stored: Any) -> Experiment:
         for entry in stored["entries"]
     )
     if not entries:
-        raise ValueError("it lists no method")
+        raise UnreadableError("it lists no method")
     return Experiment(title=label(stored["title"]), summary=stored["summary"], entries=entries)
 
 
 def decode_settings(stored: Any) -> Settings:
     """A setting that did not exist when these were stored takes its default."""
     if strange := sorted(stored["settings"].keys() - MEANINGS.keys()):
-        raise FromNewerLimpet(f"has the setting {strange[0]!r}")
+        raise NewerFormatError(f"has the setting {strange[0]!r}")
     return Settings(**stored["settings"], strength_source=stored.get("strength_source"))
 
 
@@ -65,25 +102,21 @@ def decode_record(record: Any) -> tuple[Settings, Record]:
     """The record under its key, once all that a report reads from it is known to be there."""
     _require_known(record, records.FORMAT)
     settings = decode_settings(record)
-    numbers = [record["state_bytes"], *(record["seconds"][part] for part in ("total", "curvature"))]
-    words = [record["scenario"], record["device"], record["curvature"] or "", *record["warnings"]]
-    words += [record["versions"]["limpet"], record["versions"]["torch"], str(record["threads"])]
+    finished = _Validated if settings.validation > 0 else _Finished
+    (finished if record["status"] == "finished" else _Diverged).model_validate(record)
+    if {"total", "curvature", "limpet", "torch"} - {*record["seconds"], *record["versions"]}:
+        raise UnreadableError("a time or a version is missing")
     if record["status"] == "finished":
-        numbers += [record[key] for key in ("final_accuracy", "mean_accuracy", "forgetting")]
-        numbers += [record["final_validation_accuracy"]] if settings.validation > 0 else []
         matrix = record["accuracy"]
         if {len(matrix), *map(len, matrix)} != {settings.tasks}:
-            raise ValueError("its accuracy matrix has the wrong size")
-        numbers += [cell for trained, row in enumerate(matrix) for cell in row[: trained + 1]]
-    else:
-        words.append(record["divergence"])
-    if not all(isinstance(each, int | float) and abs(each) < 1e18 for each in numbers):
-        raise ValueError("a number is missing")
-    if not all(isinstance(each, str) for each in words):
-        raise ValueError("a description is missing")
-    return settings, record
+            raise UnreadableError("its accuracy matrix has the wrong size")
+        if any(None in row[: trained + 1] for trained, row in enumerate(matrix)):
+            raise UnreadableError("a number is missing")
+        record.setdefault("backward_transfer", records.backward_transfer(matrix))
+    # An older record does not hold what the other scores would be worked out from.
+    return settings, dict.fromkeys(["description", *records.SCORES]) | record
 
 
 def _require_known(stored: Any, newest: int) -> None:
     if stored["format"] > newest:
-        raise FromNewerLimpet(f"has format {stored['format']}")
+        raise NewerFormatError(f"has format {stored['format']}")

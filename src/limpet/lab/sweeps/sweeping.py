@@ -5,8 +5,9 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from limpet.errors import BadValueError
 from limpet.lab import terminal
-from limpet.lab.benchmarks import BENCHMARKS
+from limpet.lab.benchmarks.finding import find_benchmark
 from limpet.lab.settings import Settings
 from limpet.lab.sweeps.cluster import Cluster
 from limpet.lab.sweeps.display import run_line
@@ -18,6 +19,7 @@ from limpet.lab.sweeps.local import Processes, ThisProcess
 from limpet.lab.sweeps.reading import read_experiment
 from limpet.lab.sweeps.results import Results, read_results
 from limpet.lab.sweeps.schedule import Schedule
+from limpet.lab.user_code.importing import importing_from
 from limpet.lab.values import checked, whole
 
 MAX_WORKERS = 1024
@@ -38,22 +40,17 @@ def sweep(
     spawned processes, so a script must then call this under `if __name__ == "__main__":`.
     A run that fails raises nothing: it counts in the results' `missing`.
     """
-    if workers is not None and cluster is not None:
-        raise ValueError("Give --workers or --cluster, not both: a cluster has its own workers.")
-    count = 1 if workers is None else checked("workers", whole(1, MAX_WORKERS), workers)
+    count = worker_count(workers, cluster)
     if not isinstance(experiment, Experiment):
         experiment = read_experiment(experiment)
-    workplace = Workplace(
-        data=experiment.data,
-        data_dir=None if data_dir is None else Path(data_dir).expanduser().absolute(),
-        code_folder=experiment.code_folder,
-        device=device or experiment.device,
-    )
+    workplace = workplace_for(experiment, data_dir, device)
     folder = SweepFolder(out)
     schedule = Schedule(experiment, folder.read_records())
     if schedule.ready and cluster is None:
         _check_workplace(workplace, experiment)
-    folder.write_experiment(experiment)
+    folder.remove_partials()
+    if (kept := folder.write_experiment(experiment)) is not None:
+        _say(f"{folder.path} held another experiment. It is kept as {kept.name}, with its runs.")
     for damage in folder.damaged:
         _say(f"{damage} Its run counts as not done.")
     _say(f"{experiment.title}: {schedule.kept:,} runs done, {schedule.left.total():,} to do.")
@@ -61,6 +58,23 @@ def sweep(
         with closing(_hire(workplace, count, cluster)) as hired:
             _work_through(schedule, hired, folder)
     return read_results(out)
+
+
+def worker_count(workers: int | None, cluster: str | None) -> int:
+    if workers is not None and cluster is not None:
+        raise BadValueError("Give --workers or --cluster, not both: a cluster has its own workers.")
+    return 1 if workers is None else checked("workers", whole(1, MAX_WORKERS), workers)
+
+
+def workplace_for(
+    experiment: Experiment, data_dir: str | Path | None, device: str | None
+) -> Workplace:
+    return Workplace(
+        data=experiment.data,
+        data_dir=None if data_dir is None else Path(data_dir).expanduser().absolute(),
+        code_folder=experiment.code_folder,
+        device=device or experiment.device,
+    )
 
 
 def _check_workplace(workplace: Workplace, experiment: Experiment) -> None:
@@ -71,8 +85,11 @@ def _check_workplace(workplace: Workplace, experiment: Experiment) -> None:
     # Trying a GPU takes memory on it, so those that torch itself has found are not tried.
     if workplace.device != AUTOMATIC:
         usable_device(device_of_worker(workplace.device, 0))
-    if experiment.benchmark in BENCHMARKS:
-        DATASETS[BENCHMARKS[experiment.benchmark].dataset](workplace.data_dir)
+    if experiment.data is None:
+        with importing_from(experiment.code_folder):
+            dataset = find_benchmark(experiment.benchmark).benchmark.dataset
+        if dataset:
+            DATASETS[dataset](workplace.data_dir)
 
 
 def _hire(workplace: Workplace, count: int, address: str | None) -> Workers:

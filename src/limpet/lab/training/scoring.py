@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from limpet.lab.benchmarks.tasks import Examples
+from limpet.lab.benchmarks.examples import Examples
+from limpet.lab.benchmarks.heads import ALL_OUTPUTS, restrict
+from limpet.lab.methods.divergence import require_finite
 from limpet.lab.settings import Settings
-from limpet.lab.training.divergence import require_finite
-from limpet.lab.training.heads import ALL_OUTPUTS, restrict
 
 Row = list[float | None]
 
@@ -35,6 +35,18 @@ def score_tasks(
     return row
 
 
+def score_untrained(
+    model: nn.Module, parts: Sequence[Examples], heads: Sequence[slice], settings: Settings
+) -> Row:
+    """On the examples on which each task is scored before its turn. It moves no random stream."""
+    device = parts[0].labels.device
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        return [
+            accuracy(model, part, head, settings.interim_examples)
+            for part, head in zip(parts, heads, strict=True)
+        ]
+
+
 @torch.no_grad()
 def accuracy(
     model: nn.Module, examples: Examples, head: slice = ALL_OUTPUTS, limit: int | None = None
@@ -42,9 +54,8 @@ def accuracy(
     """Percent of the first `limit` examples whose label has the largest of the head's outputs."""
     model.eval()
     count = min(len(examples), limit or len(examples))
-    spans = (
-        slice(first, min(first + _BATCH_SIZE, count)) for first in range(0, count, _BATCH_SIZE)
-    )
+    size = examples.at_once(_BATCH_SIZE)
+    spans = (slice(first, min(first + size, count)) for first in range(0, count, size))
     outputs = torch.cat([model(examples.take(rows)[0]) for rows in spans])
     require_finite([outputs], "outputs")
     outputs, labels = restrict(outputs, examples.labels[:count], head)

@@ -1,6 +1,5 @@
 """Learning a sequence of tasks: train, score, consolidate, and on to the next."""
 
-import math
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -8,18 +7,16 @@ from contextlib import contextmanager
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from limpet.errors import DegenerateError, StatisticsMovedWarning
+from limpet.lab.benchmarks.heads import ALL_OUTPUTS
 from limpet.lab.benchmarks.tasks import Task
-from limpet.lab.methods import METHODS
+from limpet.lab.methods.lesson import Lesson
 from limpet.lab.records import Outcome
 from limpet.lab.settings import Settings
-from limpet.lab.training.batches import mixed, shuffled
 from limpet.lab.training.denormals import without_denormals
-from limpet.lab.training.divergence import Diverged
-from limpet.lab.training.heads import ALL_OUTPUTS, training_heads
 from limpet.lab.training.learner import Learner
-from limpet.lab.training.scoring import score_tasks
+from limpet.lab.training.scoring import score_tasks, score_untrained
 
 
 def learn_sequence(
@@ -32,13 +29,10 @@ def learn_sequence(
 ) -> Outcome:
     """Train `model` on the tasks in turn. It knows nothing of where either came from."""
     learner = Learner(model, settings)
-    outcome = Outcome(curvature=learner.curvature_description)
-    replays = METHODS[settings.method].replays
-    batch_norm = any(isinstance(layer, _BatchNorm) for layer in model.modules())
+    tests = [task.test for task in tasks]
     test_heads = [task.outputs if task_known else ALL_OUTPUTS for task in tasks]
-    # Two streams, so that an estimator's draws do not change the batches that follow.
+    outcome = Outcome(test_examples=list(map(len, tests)))
     batch_draws = torch.Generator().manual_seed(settings.seed + 1)
-    curvature_draws = torch.Generator().manual_seed(settings.seed + 2)
 
     @contextmanager
     def timed(phase: str) -> Iterator[None]:
@@ -53,46 +47,53 @@ def learn_sequence(
             heartbeat()
             progress((index + done) / len(tasks))
 
-        task = tasks[index]
-        in_training = tasks[: index + 1] if replays else [task]
-        heads = training_heads(in_training, settings.train_classes, task_known)
-        steps = settings.steps or (settings.epochs or 0) * math.ceil(
-            len(task.train) / settings.batch_size
+        if index == 0 and settings.score_unseen:
+            with timed("scoring"):
+                outcome.untrained_accuracy = score_untrained(model, tests, test_heads, settings)
+        lesson = Lesson(
+            tasks[: index + 1],
+            settings,
+            batch_draws,
+            heartbeat,
+            task_known=task_known,
+            replays=learner.replays,
         )
         with timed("training"):
-            if replays:
-                batches = mixed(
-                    [each.train for each in in_training], settings.batch_size, batch_draws
-                )
-            else:
-                data = task.train.take(slice(None))
-                batches = shuffled(data, settings.batch_size, batch_draws, never_alone=batch_norm)
-            learner.train(batches, steps, heads, report)
+            learner.train(lesson, report)
         with timed("scoring"):
-            tests = [each.test for each in tasks]
             outcome.accuracy.append(score_tasks(model, tests, test_heads, index, settings))
             if settings.validation > 0:
                 held_out = [each.validation for each in tasks]
                 row = score_tasks(model, held_out, test_heads, index, settings)
                 outcome.validation_accuracy.append(row)
-        if learner.penalty is not None and index < len(tasks) - 1:
+        if learner.consolidates and not lesson.is_last:
             with timed("curvature"):
-                learner.consolidate(data, heads[0], curvature_draws, heartbeat)
+                learner.consolidate(lesson)
         report(1.0)
 
     def learn_all(heartbeat: Callable[[], None]) -> None:
         for index in range(len(tasks)):
             try:
                 learn(index, heartbeat)
-            except Diverged as blow_up:
+            # A network that has overflowed or died. Other refusals are of the model or settings.
+            except DegenerateError as blow_up:
                 outcome.divergence = f"Task {index + 1}: {blow_up}"
                 return
 
     with warnings.catch_warnings(record=True) as caught, timed("total"):
         warnings.simplefilter("always", UserWarning)
+        # The published protocols let batch norm's statistics follow the new task.
+        warnings.simplefilter("ignore", StatisticsMovedWarning)
         without_denormals(learn_all)
     outcome.warnings = list(dict.fromkeys(str(warning.message) for warning in caught))
+    outcome.state_bytes = learner.state_bytes()
+    descriptions = [str(method.describe()) for method in learner.methods]
+    outcome.description = " ".join(descriptions)
     if learner.penalty is not None:
-        outcome.state_bytes = learner.penalty.state_bytes
-        outcome.penalty = learner.penalty.describe()
+        outcome.curvature, outcome.penalty = descriptions[-1], learner.penalty.describe()
+        if learner.penalty.tasks == 0 and len(outcome.accuracy) > 1:
+            outcome.warnings.append(
+                f"The penalty of {settings.method} never held a task, so it had no effect. Its "
+                "`consolidate` should call `super().consolidate(lesson)`."
+            )
     return outcome

@@ -8,6 +8,8 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 
+from limpet.errors import BadValueError
+
 
 @contextmanager
 def importing_from(folder: Path | None) -> Iterator[None]:
@@ -28,7 +30,7 @@ def import_module_of(name: str, what: str) -> ModuleType:
     try:
         module = importlib.import_module(module_name)
     except Exception as error:  # importing runs the user's code, which may raise anything
-        raise ValueError(
+        raise BadValueError(
             f"The {what} {name!r} can't be imported ({type(error).__name__}: {error}). Its module "
             "must import cleanly, and lie beside the experiment file or on Python's path."
         ) from error
@@ -46,7 +48,7 @@ def _require_nearest(module_name: str) -> None:
     if module_name == "__main__" or not (spec and spec.origin and loaded):
         return
     if Path(spec.origin).resolve() != Path(loaded).resolve():
-        raise ValueError(
+        raise BadValueError(
             f"The module {module_name!r} is wanted from {spec.origin}, but is already imported "
             f"from {loaded}. Rename one of them, or start a new Python process."
         )

@@ -16,14 +16,20 @@ def source_digest(module: ModuleType, name: str) -> str | None:
         body = ast.parse(Path(inspect.getsourcefile(module) or "").read_bytes()).body
     except (OSError, TypeError):
         return None
+    used = statements_used(body, {name})
+    return hashlib.sha256("\n".join(map(ast.unparse, used)).encode()).hexdigest()
+
+
+def statements_used(body: list[ast.stmt], names: set[str]) -> list[ast.stmt]:
+    """Those of a module that define the names, or anything that these read."""
     # A script's main block also holds its grids, which may change without changing the model.
     statements = [each for top in body for each in _unguarded(top)]
-    needed = {name}
+    needed = set(names)
     while True:
         used = [statement for statement in statements if _names_changed(statement) & needed]
         read = {node.id for each in used for node in ast.walk(each) if isinstance(node, ast.Name)}
         if read <= needed:
-            return hashlib.sha256("\n".join(map(ast.unparse, used)).encode()).hexdigest()
+            return used
         needed |= read
 
 

@@ -1,0 +1,68 @@
+"""From a benchmark to the tasks of one run."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from limpet.errors import BadValueError, ExtensionError
+from limpet.lab.benchmarks import Benchmark
+from limpet.lab.benchmarks.own_data import OwnData
+from limpet.lab.benchmarks.tasks import Task, make_tasks, task_per_dataset
+from limpet.lab.data import DATASETS
+from limpet.lab.data.dataset import Dataset
+from limpet.lab.data.own import load_own
+from limpet.lab.settings import Settings
+
+
+class Course(NamedTuple):
+    benchmark: Benchmark
+    tasks: list[Task]
+    outputs: int
+    """Of the network: one for every class of every task."""
+
+
+def load_course(
+    source: Benchmark | OwnData, settings: Settings, data_dir: Path | None, device: torch.device
+) -> Course:
+    if isinstance(source, OwnData):
+        benchmark, datasets = source.benchmark, source.load()
+    elif source.cuts_dataset:
+        benchmark, datasets = source, [DATASETS[source.dataset](data_dir)]
+    else:
+        return _apart(_users_datasets(source, settings, data_dir), source, settings, device)
+    if len(datasets) > 1:
+        return _apart(datasets, benchmark, settings, device)
+    return cut_course(datasets[0], benchmark, settings, device)
+
+
+def cut_course(
+    dataset: Dataset, benchmark: Benchmark, settings: Settings, device: torch.device
+) -> Course:
+    return Course(benchmark, make_tasks(dataset, benchmark, settings, device), dataset.classes)
+
+
+def _apart(
+    datasets: Sequence[Dataset], benchmark: Benchmark, settings: Settings, device: torch.device
+) -> Course:
+    tasks = task_per_dataset(datasets, benchmark, settings, device)
+    return Course(benchmark, tasks, tasks[-1].outputs.stop)
+
+
+def _users_datasets(
+    benchmark: Benchmark, settings: Settings, data_dir: Path | None
+) -> list[Dataset]:
+    made = benchmark.tasks(settings, data_dir)
+    if isinstance(made, Mapping | str | None):
+        raise ExtensionError(
+            f"`tasks` of {settings.benchmark} returned a {type(made).__name__}. Return a list with "
+            "the data of each task, such as {'x': inputs, 'y': labels}."
+        )
+    sources = [Path(each) if isinstance(each, str) else each for each in made]
+    if len(sources) < settings.tasks:
+        raise BadValueError(
+            f"{settings.benchmark} has only {len(sources)} tasks, but tasks is {settings.tasks}. "
+            "Ask for fewer."
+        )
+    return load_own(sources, (), benchmark.scenario, None)

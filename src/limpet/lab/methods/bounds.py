@@ -1,0 +1,26 @@
+"""The two bounds between which the other methods lie."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from limpet.lab.methods.base import Method
+
+if TYPE_CHECKING:
+    from limpet.lab.benchmarks.examples import Batch
+    from limpet.lab.methods.lesson import Lesson
+
+
+class Unprotected(Method):
+    summary = "No protection: the lower bound"
+    has_strength = False
+
+
+class Joint(Method):
+    summary = "Trains on all tasks so far: the upper bound"
+    has_strength = False
+    replays = True
+
+    def batches(self, lesson: Lesson, batches: Iterable[Batch]) -> Iterable[Batch]:
+        return lesson.mixed()

@@ -1,0 +1,143 @@
+"""The methods that are a penalty and no more: each names an estimator of the library."""
+
+from __future__ import annotations
+
+from typing import ClassVar, Literal
+
+import limpet
+from limpet.errors import BadValueError
+from limpet.lab.methods.base import Method
+from limpet.lab.settings import Settings
+
+
+class L2(Method):
+    summary = "The same pull on every weight"
+    default_strength = 0.01
+
+    def estimator(self) -> limpet.Estimator:
+        return limpet.Identity()
+
+
+class MemoryAwareSynapses(Method):
+    summary = "Memory Aware Synapses"
+    default_strength = 0.1
+
+    def estimator(self) -> limpet.Estimator:
+        return limpet.MemoryAware(max_examples=self.settings.max_examples)
+
+
+class ExactEWC(Method):
+    summary = "EWC with the exact diagonal Fisher"
+    is_ewc = True
+    kind: ClassVar[Literal["exact", "sample", "empirical", "batched"]] = "exact"
+
+    def estimator(self) -> limpet.Estimator:
+        return limpet.DiagonalFisher(
+            self.kind,
+            max_examples=self.settings.max_examples,
+            batch_size=self.settings.group_size,
+            reduction=self.settings.reduction,
+        )
+
+
+class ExactEWCOn500(ExactEWC):
+    summary = "EWC with the exact diagonal Fisher of 500 examples"
+    defaults = {"max_examples": 500}
+
+
+class SampledEWC(ExactEWC):
+    summary = "EWC with one sampled label an example"
+    kind = "sample"
+
+
+class EmpiricalEWC(ExactEWC):
+    summary = "EWC with the true labels"
+    kind = "empirical"
+
+
+class BatchedEWC(ExactEWC):
+    summary = "EWC with squared gradients of whole batches"
+    kind = "batched"
+
+    @classmethod
+    def guess_strength(cls, fisher_strength: float) -> float:
+        return 100 * fisher_strength
+
+
+class _HessianFree(Method):
+    direction: ClassVar[Literal["momentum", "eigenvector"]]
+
+    @classmethod
+    def guess_strength(cls, fisher_strength: float) -> float:
+        return fisher_strength / 10
+
+    def estimator(self) -> limpet.Estimator:
+        return limpet.HessianFree(
+            self.direction,
+            max_examples=self.settings.max_examples,
+            normalize=self.settings.normalize,
+            tolerance=self.settings.tolerance,
+            max_iterations=self.settings.max_iterations,
+        )
+
+
+class AlongMomentum(_HessianFree):
+    summary = "Hessian-free curvature along the optimizer's momentum"
+    direction = "momentum"
+
+    @classmethod
+    def check(cls, settings: Settings) -> None:
+        if settings.momentum == 0:
+            raise BadValueError(
+                f"{settings.method} reads the optimizer's momentum: set momentum above 0."
+            )
+
+
+class AlongEigenvector(_HessianFree):
+    summary = "Hessian-free curvature along the top eigenvector"
+    direction = "eigenvector"
+    defaults = {"max_examples": 1000}
+
+
+class Kronecker(Method):
+    summary = "Kronecker-factored Fisher, one term a task"
+    merge: ClassVar[bool] = False
+
+    def estimator(self) -> limpet.Estimator:
+        return limpet.KroneckerFisher(
+            self.settings.kronecker_kind, max_examples=self.settings.max_examples, merge=self.merge
+        )
+
+
+class MergedKronecker(Kronecker):
+    summary = "Kronecker-factored Fisher in constant memory"
+    merge = True
+
+
+class TunedKronecker(MergedKronecker):
+    summary = "Merged Kronecker with a rate that falls within each task"
+    defaults = {
+        "rate": 0.006,
+        "momentum": 0.9,
+        "schedule": "linear",
+        "batch_size": 256,
+        "epochs": 5,
+        "label_smoothing": 0.02,
+    }
+
+
+class PreconditionedKronecker(MergedKronecker):
+    summary = "Merged Kronecker that turns gradients away from old tasks' inputs"
+    default_strength = 0.0
+    defaults = {
+        "optimizer": "sgd",
+        "rate": 0.15,
+        "first_rate": 0.1,
+        "momentum": 0.9,
+        "schedule": "linear",
+        "clip_norm": 1.0,
+        "batch_size": 128,
+        "epochs": 5,
+        "damping": 1e-3,
+        "label_smoothing": 0.1,
+    }

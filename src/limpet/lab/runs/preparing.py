@@ -1,0 +1,57 @@
+"""What a run needs before its first step: the source of its tasks, and its network."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from limpet.errors import BadValueError, MismatchError
+from limpet.lab.benchmarks import Benchmark
+from limpet.lab.benchmarks.finding import find_benchmark
+from limpet.lab.benchmarks.loading import Course
+from limpet.lab.benchmarks.own_data import OwnData
+from limpet.lab.methods.recipes import find_recipe
+from limpet.lab.networks import built_in
+from limpet.lab.networks.own_model import build_own_model
+from limpet.lab.runs.devices import explaining_lack_of_memory
+from limpet.lab.settings import Settings
+
+
+def source_of(settings: Settings, data: OwnData | None) -> Benchmark | OwnData:
+    """Once the data and the code are known to be those that the record will name."""
+    if settings.data != (None if data is None else data.digest):
+        raise BadValueError(
+            "Give `run`, as data=, the OwnData that these settings were resolved for."
+        )
+    _require_same(settings.method, find_recipe(settings.method).code, settings.method_code)
+    if data is not None:
+        return data
+    found = find_benchmark(settings.benchmark)
+    _require_same(settings.benchmark, found.code, settings.benchmark_code)
+    return found.benchmark
+
+
+@contextmanager
+def seeded_model(course: Course, settings: Settings, device: torch.device) -> Iterator[nn.Module]:
+    """The run's network. Torch's global generators follow the seed until the block ends."""
+    sample = course.tasks[0].train.take(slice(2))[0]
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus), explaining_lack_of_memory():
+        torch.default_generator.manual_seed(settings.seed)
+        for gpu in gpus:  # a user's model may draw there, for dropout
+            with torch.cuda.device(gpu):
+                torch.cuda.manual_seed(settings.seed)
+        if settings.model is None:
+            network, shape = course.benchmark.network, sample.shape[1:]
+            yield built_in.network_for(network, shape, settings.hidden, course.outputs).to(device)
+        else:
+            yield build_own_model(settings.model, settings, sample, course.outputs)
+
+
+def _require_same(name: str, found: str | None, wanted: str | None) -> None:
+    if found != wanted:
+        raise MismatchError(
+            f"The code of {name!r} differs from the code that these settings were made with. "
+            "Resolve them again; on a cluster, give the workers the same code and restart them."
+        )
