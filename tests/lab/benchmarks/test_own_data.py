@@ -130,6 +130,10 @@ def test_bad_arrays_are_refused_with_the_files_name(tmp_path, blobs, form, messa
         (2, {"permute": True}, "Say in one way"),
         (1, {"classes_per_task": 3}, "4 classes can't be split into tasks of 3"),
         (1, {"permute": True, "scenario": "task-incremental"}, "can't be task-incremental"),
+        (1, {"classes_per_task": 2, "first_task_classes": 3}, "tasks of 2 after a first of 3"),
+        (1, {"classes_per_task": 2, "first_task_classes": 6}, "tasks of 2 after a first of 6"),
+        (2, {"first_task_classes": 2}, "first_task_classes needs classes_per_task"),
+        (1, {"permute": True, "image_size": 8}, "image_size is for image files"),
         (2, {"scenario": "class-incremental"}, "labels in common"),
         (2, {"test_files": "one.npz"}, "one test file for each"),
     ],
@@ -191,3 +195,13 @@ def test_the_limit_on_classes_counts_all_files():
     arrays = {"x": np.zeros((6000, 1)), "y": np.arange(6000)}
     with pytest.raises(ValueError, match="12,000 classes in all"):
         OwnData([arrays, arrays], test_files=[arrays, arrays])
+
+
+@pytest.mark.parametrize("scenario", ["task-incremental", "class-incremental"])
+def test_the_first_task_may_have_more_classes(scenario):
+    arrays = {"x": 3 * np.eye(7)[np.arange(70) % 7], "y": np.arange(70) % 7}
+    data = OwnData(arrays, classes_per_task=2, first_task_classes=3, scenario=scenario)
+    record = short_run(data)
+    assert (record["classes"], record["final_accuracy"]) == ([[0, 1, 2], [3, 4], [5, 6]], 100)
+    other = OwnData(arrays, classes_per_task=2, first_task_classes=5, scenario=scenario)
+    assert (other.digest != data.digest, other.most_tasks) == (True, 2)

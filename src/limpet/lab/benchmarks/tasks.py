@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -45,17 +46,18 @@ def make_tasks(
         orders = (torch.from_numpy(random.permutation(pixels)) for _ in range(settings.tasks))
         return [_permuted(whole, order.to(device)) for order in orders]
 
-    if settings.tasks * size > dataset.classes:
+    ends = range(benchmark.first_task_classes or size, dataset.classes + 1, size)
+    if settings.tasks > len(ends):
         raise BadValueError(
-            f"{settings.benchmark} has only {dataset.classes // size} tasks, "
+            f"{settings.benchmark} has only {len(ends)} tasks, "
             f"but tasks is {settings.tasks}. Ask for fewer."
         )
     classes = np.arange(dataset.classes)
     if benchmark.shuffle_classes:
         random.shuffle(classes)
     return [
-        _task(dataset, classes[first : first + size], first, settings, random, device)
-        for first in range(0, settings.tasks * size, size)
+        _task(dataset, classes[first:end], first, settings, random, device)
+        for first, end in pairwise([0, *ends[: settings.tasks]])
     ]
 
 

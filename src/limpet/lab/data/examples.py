@@ -5,18 +5,22 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-_ROLES = {
+from limpet.errors import BadValueError
+from limpet.lab.data.lazy import Inputs
+
+NAMES = {
     "inputs": {"x", "input", "inputs", "image", "images", "data", "features"},
     "labels": {"y", "label", "labels", "target", "targets"},
 }
-_PARTS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-_WORDS = re.compile("|".join(sorted({*_PARTS, *_ROLES["inputs"], *_ROLES["labels"]}, reverse=True)))
+PARTS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+_WORDS = re.compile("|".join(sorted({*PARTS, *NAMES["inputs"], *NAMES["labels"]}, reverse=True)))
 
 
 class Labelled(NamedTuple):
-    inputs: NDArray[Any]
+    inputs: Inputs
     labels: NDArray[Any]
     """One an example: whole numbers or strings, as the user wrote them."""
 
@@ -29,9 +33,11 @@ def find_examples(arrays: Mapping[str, Any]) -> dict[str, Labelled]:
             continue
         part, role = meaning
         if (other := names.setdefault(part, {}).setdefault(role, name)) != name:
-            raise ValueError(f"both {other!r} and {name!r} could be the {role}. Keep one of them.")
+            raise BadValueError(
+                f"both {other!r} and {name!r} could be the {role}. Keep one of them."
+            )
     if not names or any(len(roles) < 2 for roles in names.values()) or {"", "train"} <= {*names}:
-        raise ValueError(
+        raise BadValueError(
             f"its arrays are named {list(arrays)[:20]}. Name them x and y, or x_train, y_train, "
             "x_test and y_test: numpy.savez(path, x=inputs, y=labels)."
         )
@@ -44,29 +50,43 @@ def ignored_names(arrays: Mapping[str, Any]) -> list[str]:
 
 def _meaning(name: str) -> tuple[str, str] | None:
     """The part and the role that a name such as `X_train`, `testY` or `labels` stands for."""
-    letters = re.sub("[-_ .]", "", name.lower())
+    letters = re.sub("[-_ .]", "", str(name).lower())
     words = _WORDS.findall(letters)
-    parts = [_PARTS[word] for word in words if word in _PARTS]
-    roles = [role for word in words for role, known in _ROLES.items() if word in known]
+    parts = [PARTS[word] for word in words if word in PARTS]
+    roles = [role for word in words for role, known in NAMES.items() if word in known]
     if "".join(words) != letters or len(parts) > 1 or len(roles) != 1:
         return None
     return "".join(parts), roles[0]
 
 
 def _pair(arrays: Mapping[str, Any], inputs_name: str, labels_name: str) -> Labelled:
-    inputs = _inputs(np.asarray(arrays[inputs_name]), inputs_name)
-    labels = _labels(np.asarray(arrays[labels_name]), labels_name)
+    inputs = checked_inputs(as_array(arrays[inputs_name]), inputs_name)
+    labels = checked_labels(as_array(arrays[labels_name]), labels_name)
     if len(inputs) != len(labels):
-        raise ValueError(
+        raise BadValueError(
             f"{inputs_name!r} has {len(inputs):,} examples and {labels_name!r} has "
             f"{len(labels):,}. Give one label an example, with examples on the first axis."
         )
     return Labelled(inputs, labels)
 
 
-def _inputs(array: NDArray[Any], name: str) -> NDArray[Any]:
+def as_array(value: Any) -> NDArray[Any]:
+    """Also of tensors that NumPy refuses, and of strings as pandas holds them."""
+    if isinstance(value, torch.Tensor):
+        dense = value.detach().to_dense()
+        is_narrow = dense.is_floating_point() and dense.element_size() < 4
+        return (dense.float() if is_narrow else dense).numpy(force=True)
+    if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
+        value = [as_array(each) for each in value]
+    array = np.asarray(value)
+    is_text = array.dtype.hasobject and all(isinstance(each, str) for each in array.flat)
+    return array.astype(str) if is_text else array
+
+
+def checked_inputs(array: NDArray[Any], name: str, first: int = 0) -> NDArray[Any]:
+    """`first` is the number of the first example, for messages."""
     if array.dtype.kind not in "biuf" or array.ndim == 0 or array.size == 0:
-        raise ValueError(
+        raise BadValueError(
             f"{name!r} has the type {array.dtype} and the shape {array.shape}. Inputs must be "
             "real numbers, with examples on the first axis."
         )
@@ -75,22 +95,22 @@ def _inputs(array: NDArray[Any], name: str) -> NDArray[Any]:
             array = array.astype(np.float32, copy=False)
         finite = np.isfinite(array).reshape(len(array), -1).all(1)
         if not finite.all():
-            raise ValueError(
-                f"{name}[{finite.argmin()}] holds NaN or infinity as float32. Fill in or remove "
-                "such examples."
+            raise BadValueError(
+                f"{name}[{first + finite.argmin()}] holds NaN or infinity as float32. Fill in or "
+                "remove such examples."
             )
     array = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
     return array[:, None] if array.ndim == 1 else array
 
 
-def _labels(array: NDArray[Any], name: str) -> NDArray[Any]:
+def checked_labels(array: NDArray[Any], name: str) -> NDArray[Any]:
     is_number = array.dtype.kind in "biuf"
     if array.ndim == 2 and 1 in array.shape:
         array = array.ravel()
     elif array.ndim == 2 and is_number and array.size and _is_one_hot(array):
         array = array.argmax(1)
     if array.ndim != 1 or not (is_number or array.dtype.kind in "US"):
-        raise ValueError(
+        raise BadValueError(
             f"{name!r} has the type {array.dtype} and the shape {array.shape}. Labels must be one "
             "whole number, string or one-hot row an example."
         )
@@ -99,7 +119,7 @@ def _labels(array: NDArray[Any], name: str) -> NDArray[Any]:
     with np.errstate(invalid="ignore"):
         whole = array.astype(np.int64)
     if (inexact := whole != array).any():
-        raise ValueError(
+        raise BadValueError(
             f"{name}[{inexact.argmax()}] is {array[inexact.argmax()]}, which names no class. "
             "Labels must be whole numbers or strings: the lab only classifies."
         )

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from limpet.errors import FileError, MissingFileError, UnreadableError
+
 
 def find(data_dir: Path, folders: Sequence[str], names: Sequence[str]) -> Path:
     """The first file that has one of the names, in one of the folders under `data_dir`."""
@@ -10,7 +12,7 @@ def find(data_dir: Path, folders: Sequence[str], names: Sequence[str]) -> Path:
     found = next((path for path in candidates if path.is_file()), None)
     if found is None:
         places = ", ".join(str(data_dir / folder) for folder in folders)
-        raise FileNotFoundError(
+        raise MissingFileError(
             f"Found no {' or '.join(names)} in {places}. Point --data-dir at the data, "
             "or leave it and LIMPET_DATA_DIR unset to download."
         )
@@ -25,12 +27,12 @@ def download(url: str, sha256: str, folder: str) -> Path:
     try:
         path = pooch.retrieve(url, f"sha256:{sha256}", name, pooch.os_cache("limpet") / folder)
     except (OSError, ValueError) as error:
-        raise OSError(
+        raise FileError(
             f"Could not download {name}. Try again, or fetch {url} yourself and pass its folder "
             f"as --data-dir. The cause: {error}"
         ) from error
     return Path(path)
 
 
-def damaged(path: Path | str, finding: str) -> ValueError:
-    return ValueError(f"{path} is damaged: {finding}. Replace it with a fresh copy.")
+def damaged(path: Path | str, finding: str) -> UnreadableError:
+    return UnreadableError(f"{path} is damaged: {finding}. Replace it with a fresh copy.")

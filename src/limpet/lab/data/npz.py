@@ -11,6 +11,8 @@ from typing import IO, Any
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from limpet.errors import UnreadableError
+
 MAX_BYTES = 8 * 2**30
 # Between them, zipfile and NumPy's header parser report a broken file in all these ways.
 _UNREADABLE = (
@@ -30,17 +32,16 @@ class Archive(Mapping[str, NDArray[Any]]):
     """The arrays by name. Only those that are asked for are read."""
 
     def __init__(self, path: Path) -> None:
-        if not path.is_file():
-            raise ValueError("there is no such file. Check the path.")
         self._path = path
         try:
             with zipfile.ZipFile(path) as archive:
                 members = [name for name in archive.namelist() if name.endswith(".npy")]
         except _UNREADABLE as error:
-            raise ValueError(
-                f"it can't be opened as an .npz archive ({error}). Save it with numpy.savez, and "
-                "unpack it if it is gzipped."
+            raise UnreadableError(
+                f"it can't be opened as an .npz archive ({error}). Unpack it if it is packed."
             ) from error
+        if not members:
+            raise UnreadableError("it is an archive with no NumPy arrays. Unpack one of images.")
         self._names = [member.removesuffix(".npy") for member in members]
 
     def __iter__(self) -> Iterator[str]:
@@ -60,7 +61,7 @@ class Archive(Mapping[str, NDArray[Any]]):
             objection = "does not fit in memory. Save fewer examples, or a narrower type"
         except _UNREADABLE as error:
             objection = f"is damaged ({error}). Save the file again"
-        raise ValueError(f"its array {name!r} {objection}.")
+        raise UnreadableError(f"its array {name!r} {objection}.")
 
 
 def _objection(stream: IO[bytes], member_bytes: int) -> str | None:

@@ -1,50 +1,77 @@
-"""A user's files or arrays as data sets, and the digest of their content."""
+"""A user's sources as data sets, and the digest of their content."""
 
 import hashlib
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from limpet.errors import BadValueError
 from limpet.lab.data.dataset import Dataset
-from limpet.lab.data.examples import Labelled, find_examples, ignored_names
-from limpet.lab.data.npz import Archive
+from limpet.lab.data.examples import Labelled
+from limpet.lab.data.images import common_shape
+from limpet.lab.data.labels import doubts_of_order, doubts_of_spelling, natural_order
+from limpet.lab.data.lazy import Inputs, LazyInputs, Shape, Store, content
+from limpet.lab.data.sources import Source, as_source, is_arrays, naming, read_source
 
 MAX_CLASSES = 10_000
 _TESTED_ONE_IN = 5
 
-Source = Path | Mapping[str, Any]
+Pair = tuple[Labelled, Labelled]
+"""Training and test examples."""
+
+
+class Reading(NamedTuple):
+    datasets: list[Dataset]
+    """One a source. They number their classes alike only if domain-incremental."""
+    image_shape: Shape | None
+    remarks: list[str]
+    """What the user should be warned of."""
 
 
 def load_own(
     sources: Sequence[Source], test_sources: Sequence[Source], scenario: str, scale: float | None
 ) -> list[Dataset]:
-    """One data set a source. They number their classes alike only if domain-incremental."""
-    tests: Sequence[Source | None] = test_sources or [None] * len(sources)
-    pairs = [_train_and_test(*each) for each in zip(sources, tests, strict=True)]
+    """The data sets of sources that no `OwnData` stands for."""
+    train, test = (list(map(as_source, each)) for each in (sources, test_sources))
+    reading = read_own(train, test, scenario, scale, class_order="natural")
+    for remark in reading.remarks:
+        warnings.warn(remark, stacklevel=1)
+    return reading.datasets
+
+
+def read_own(
+    sources: Sequence[Source],
+    test_sources: Sequence[Source],
+    scenario: str,
+    scale: float | None,
+    *,
+    class_order: str | None = None,
+    image_size: tuple[int, int] | None = None,
+    image_shape: Shape | None = None,
+) -> Reading:
+    """`image_shape` is that of an earlier reading, and spares decoding every image again."""
+    remarks: list[str] = []
+    tests = test_sources or [None] * len(sources)
+    pairs = [_train_and_test(*each, remarks) for each in zip(sources, tests, strict=True)]
+    image_shape = image_shape or _image_shape(pairs, image_size)
+    pairs = [(_shaped(train, image_shape), _shaped(test, image_shape)) for train, test in pairs]
     _require_alike([part for pair in pairs for part in pair])
-    classes = [np.unique(train.labels) for train, _ in pairs]
-    together = np.unique(np.concatenate(classes))
-    if scenario == "class-incremental" and len(together) < sum(map(len, classes)):
-        raise ValueError(
-            "The tasks have labels in common, so they are not class-incremental. Give each class "
-            "its own label, or choose the scenario task-incremental or domain-incremental."
-        )
-    if scenario == "domain-incremental":
-        classes = [together] * len(pairs)
-    elif len(pairs) > 1 and (total := sum(map(len, classes))) > MAX_CLASSES:
-        raise ValueError(
-            f"The tasks have {total:,} classes in all, past the limit of {MAX_CLASSES:,}. Check "
-            "that the labels name classes."
-        )
+    classes = _classes(pairs, scenario)
+    for names in classes if scenario == "task-incremental" else [sorted(set().union(*classes))]:
+        remarks += doubts_of_spelling(names)
+    # Arrays keep the order of text, on which the digests of stored runs rest.
+    if class_order == "natural" or (class_order is None and not all(map(is_arrays, sources))):
+        classes = [natural_order(names) for names in classes]
+    elif class_order is None:
+        remarks += [doubt for names in classes for doubt in doubts_of_order(names)][:1]
     datasets = []
     for source, (train, test), names in zip(sources, pairs, classes, strict=True):
-        with _naming(source):
+        with naming(source):
             datasets.append(_dataset(train, test, names, scale))
-    return datasets
+    return Reading(datasets, image_shape, list(dict.fromkeys(remarks)))
 
 
 def content_digest(datasets: Sequence[Dataset], cut: object) -> str:
@@ -54,49 +81,36 @@ def content_digest(datasets: Sequence[Dataset], cut: object) -> str:
         digest.update(ascii((each.names, each.scale)).encode())
         for array in (each.train_inputs, each.train_labels, each.test_inputs, each.test_labels):
             digest.update(f"{array.dtype.name}{array.shape}".encode())
-            digest.update(np.ascontiguousarray(array).data)
+            digest.update(content(array))
     return digest.hexdigest()
 
 
-@contextmanager
-def _naming(source: Source) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        name = source if isinstance(source, Path) else "The data"
-        raise ValueError(f"{name} can't be used: {error}") from error
-
-
-def _parts(source: Source) -> tuple[dict[str, Labelled], list[str]]:
-    """The examples by part, and the names of the other arrays."""
-    with _naming(source):
-        arrays = Archive(source) if isinstance(source, Path) else source
-        return find_examples(arrays), ignored_names(arrays)
-
-
-def _train_and_test(source: Source, test_source: Source | None) -> tuple[Labelled, Labelled]:
-    parts, ignored = _parts(source)
-    test_parts = parts if test_source is None else _parts(test_source)[0]
-    train = parts.get("train") or parts.get("")
-    with _naming(source):
-        if train is None:
-            raise ValueError("it holds only test examples. Give it as a test file.")
+def _train_and_test(source: Source, test_source: Source | None, remarks: list[str]) -> Pair:
+    found = read_source(source)
+    remarks += found.remarks
+    with naming(source):
+        if (train := found.parts.get("train") or found.parts.get("")) is None:
+            raise BadValueError("it holds only test examples. Give it as a test file.")
     if test_source is None:
-        if ignored and "test" not in parts:
-            warnings.warn(
-                f"A fifth of each class is held out for testing, and the arrays {ignored[:20]} "
-                "are ignored. If they hold a test set, name them x_test and y_test.",
-                stacklevel=1,
+        if found.ignored and "test" not in found.parts:
+            remarks.append(
+                f"A fifth of each class is held out for testing, and the arrays "
+                f"{found.ignored[:20]} are ignored. If they hold a test set, name them x_test and "
+                "y_test."
             )
-        return (train, parts["test"]) if "test" in parts else _hold_out_test(train)
-    with _naming(test_source):
-        test = test_parts.get("test") or test_parts.get("")
-        if test is None:
-            raise ValueError("it holds only training examples. Name its arrays x_test and y_test.")
+        return (train, found.parts["test"]) if "test" in found.parts else _hold_out_test(train)
+    found = read_source(test_source)
+    remarks += found.remarks
+    with naming(test_source):
+        if (test := found.parts.get("test") or found.parts.get("")) is None:
+            raise BadValueError(
+                "it holds only training examples. Name its arrays x_test and y_test, or its "
+                "folder test."
+            )
     return train, test
 
 
-def _hold_out_test(examples: Labelled) -> tuple[Labelled, Labelled]:
+def _hold_out_test(examples: Labelled) -> Pair:
     """A fifth of each class, and the same one for every seed."""
     shuffled = np.random.RandomState(0).permutation(len(examples.labels))
     by_class = shuffled[np.argsort(examples.labels[shuffled], kind="stable")]
@@ -106,6 +120,27 @@ def _hold_out_test(examples: Labelled) -> tuple[Labelled, Labelled]:
     return Labelled(inputs[~tested], labels[~tested]), Labelled(inputs[tested], labels[tested])
 
 
+def _images_of(inputs: Inputs) -> Store | None:
+    return inputs.store if isinstance(inputs, LazyInputs) and inputs.store.shape is None else None
+
+
+def _image_shape(pairs: Sequence[Pair], size: tuple[int, int] | None) -> Shape | None:
+    stores = dict.fromkeys(_images_of(part.inputs) for pair in pairs for part in pair)
+    shapes = [shape for store in stores if store is not None for shape in store.image_shapes()]
+    if size is not None and not shapes:
+        raise BadValueError(
+            "image_size is for image files and PIL images, and this data has arrays. Resize them "
+            "yourself, or leave it out."
+        )
+    return common_shape(shapes, size) if shapes else None
+
+
+def _shaped(part: Labelled, image_shape: Shape | None) -> Labelled:
+    if image_shape and isinstance(part.inputs, LazyInputs) and _images_of(part.inputs):
+        return Labelled(replace(part.inputs, example_shape=image_shape), part.labels)
+    return part
+
+
 def _require_alike(parts: Sequence[Labelled]) -> None:
     forms = {
         f"{'uint8' if inputs.dtype == np.uint8 else 'other'} inputs of shape {inputs.shape[1:]} "
@@ -113,31 +148,51 @@ def _require_alike(parts: Sequence[Labelled]) -> None:
         for inputs, labels in parts
     }
     if len(forms) > 1:
-        raise ValueError(
+        raise BadValueError(
             f"The data mixes {' and '.join(sorted(forms))}. Save the training and test examples "
             "of all tasks in one form."
         )
 
 
-def _dataset(train: Labelled, test: Labelled, names: Any, scale: float | None) -> Dataset:
+def _classes(pairs: Sequence[Pair], scenario: str) -> list[list[Any]]:
+    """Each task's labels, sorted."""
+    classes = [np.unique(train.labels).tolist() for train, _ in pairs]
+    together, total = sorted(set().union(*classes)), sum(map(len, classes))
+    if scenario == "class-incremental" and len(together) < total:
+        raise BadValueError(
+            "The tasks have labels in common, so they are not class-incremental. Give each class "
+            "its own label, or choose the scenario task-incremental or domain-incremental."
+        )
+    if scenario == "domain-incremental":
+        return [together] * len(pairs)
+    if len(pairs) > 1 and total > MAX_CLASSES:
+        raise BadValueError(
+            f"The tasks have {total:,} classes in all, past the limit of {MAX_CLASSES:,}. Check "
+            "that the labels name classes."
+        )
+    return classes
+
+
+def _dataset(train: Labelled, test: Labelled, names: list[Any], scale: float | None) -> Dataset:
     if not 2 <= len(names) <= MAX_CLASSES:
-        raise ValueError(
+        raise BadValueError(
             f"it has {len(names):,} different labels, outside 2 to {MAX_CLASSES:,}. Check that "
             "the labels name classes."
         )
     if len(strays := np.setdiff1d(test.labels, names)):
-        raise ValueError(
+        raise BadValueError(
             f"the label {strays[0].item()!r} is among its test examples only. Give every class "
             "some training examples."
         )
     if len(test.labels) == 0:
-        raise ValueError("it has too few examples to hold some out for testing. Add more.")
+        raise BadValueError("it has too few examples to hold some out for testing. Add more.")
+    order = np.argsort(names)
     return Dataset(
         train.inputs,
-        np.searchsorted(names, train.labels),
+        order[np.searchsorted(names, train.labels, sorter=order)],
         test.inputs,
-        np.searchsorted(names, test.labels),
+        order[np.searchsorted(names, test.labels, sorter=order)],
         classes=len(names),
         scale=scale or (255.0 if train.inputs.dtype == np.uint8 else 1.0),
-        names=tuple(names.tolist()),
+        names=tuple(names),
     )
