@@ -86,7 +86,8 @@ def run_benchmark(
         "calibrate": calibrate or None,
     }
     choices = _run_choices(options, _assigned(assignments or []))
-    code_folder = Path.cwd() if "model" in choices or ":" in benchmark + method else None
+    has_own_code = choices.keys() & {"model", "backbone"} or ":" in benchmark + method
+    code_folder = Path.cwd() if has_own_code else None
     with importing_from(code_folder), redirect_stdout(sys.stderr if as_json else sys.stdout):
         settings = resolve(benchmark, method, **choices)
         terminal.console().print(terminal.announcement(settings), soft_wrap=True)

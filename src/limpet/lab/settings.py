@@ -11,6 +11,7 @@ from limpet.lab.values import (
     flag,
     fraction,
     function_name,
+    function_or_place,
     named_values,
     non_negative,
     number,
@@ -59,6 +60,19 @@ class Settings:
         optional(function_name), "Your own network, as module:function", None
     )
     model_code: str | None = _setting(optional(text), "Digest of your own network's code", None)
+    backbone: str | None = _setting(
+        optional(function_or_place),
+        "A pretrained network under the head: a Hub name, a folder or module:function",
+        None,
+        sparse=True,
+    )
+    freeze_backbone: bool = _setting(flag, "Train only the head", False, sparse=True)
+    backbone_size: int | None = _setting(
+        optional(whole(1, 4096)), "Side of the images that the backbone gets", None, sparse=True
+    )
+    backbone_code: str | None = _setting(
+        optional(text), "Digest of the backbone's weights and code", None, sparse=True
+    )
     data: str | None = _setting(optional(text), "Digest of your own data's content", None)
     method_code: str | None = _setting(
         optional(text), "Digest of the method's code and revision", None, sparse=True
@@ -172,7 +186,7 @@ class Settings:
 
     @property
     def names_own_code(self) -> bool:
-        return self.model is not None or ":" in self.benchmark + self.method
+        return bool(self.model or self.backbone) or ":" in self.benchmark + self.method
 
     def to_dict(self) -> dict[str, Any]:
         """The settings as JSON holds them. Equal settings give equal dictionaries."""
@@ -188,7 +202,7 @@ class Settings:
 _METADATA = {each.name: each.metadata for each in fields(Settings) if each.metadata}
 MEANINGS: dict[str, str] = {key: metadata["meaning"] for key, metadata in _METADATA.items()}
 PENALTY_KEYS = frozenset(key for key, metadata in _METADATA.items() if metadata["penalty"])
-DERIVED_KEYS = ("model_code", "data", "method_code", "benchmark_code")
+DERIVED_KEYS = ("model_code", "backbone_code", "data", "method_code", "benchmark_code")
 # A method's options are set one by one, under their own names.
 SETTABLE_KEYS = tuple(
     key for key in MEANINGS if key not in ("benchmark", "method", "options", *DERIVED_KEYS)

@@ -5,6 +5,7 @@ which `checked` turns into the error that the user sees.
 """
 
 import math
+import os
 import re
 import tomllib
 from collections.abc import Callable, Iterable, Iterator
@@ -93,6 +94,21 @@ def function_name(value: Any) -> str:
     if module.endswith(".py") or not all(map(str.isidentifier, [*module.split("."), function])):
         raise ValueError("a function at the top level of a module, such as my_models:small_cnn")
     return f"{module}:{function}"
+
+
+def names_function(name: str) -> bool:
+    """As against a path, which may hold a colon too."""
+    return ":" in name and not {"/", "\\"} & set(name)
+
+
+def function_or_place(value: Any) -> str:
+    """`module:function`, a path, or a name on a hub."""
+    name = os.fspath(value).strip() if isinstance(value, str | os.PathLike) else ""
+    if callable(value) or names_function(name):
+        return function_name(value)
+    if not name:
+        raise ValueError("a model's name on the Hugging Face Hub, a folder or module:function")
+    return name
 
 
 def choice(*options: str) -> Reader:

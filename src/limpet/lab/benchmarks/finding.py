@@ -55,7 +55,8 @@ def _complete(benchmark: Benchmark) -> None:
     if "tasks" not in protocol or not callable(benchmark.tasks):
         raise BadValueError('Give the number of its tasks in its protocol, as in {"tasks": 5}.')
     length = {} if protocol.get("steps") else {"epochs": 5}
-    benchmark.protocol = {**_USUAL_PROTOCOL, **length, **protocol}
+    head = {"hidden": ()} if protocol.get("backbone") else {}
+    benchmark.protocol = {**_USUAL_PROTOCOL, **length, **head, **protocol}
     if benchmark.dataset or benchmark.cuts_dataset:
         benchmark.dataset = checked("dataset", _DATASET, benchmark.dataset)
     if not benchmark.cuts_dataset:

@@ -1,6 +1,6 @@
 """From a benchmark to the tasks of one run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,33 +21,44 @@ class Course(NamedTuple):
     tasks: list[Task]
     outputs: int
     """Of the network: one for every class of every task."""
+    dataset: Dataset
+    """That of the first task. The others' inputs have the same form."""
 
 
 def load_course(
-    source: Benchmark | OwnData, settings: Settings, data_dir: Path | None, device: torch.device
+    source: Benchmark | OwnData,
+    settings: Settings,
+    data_dir: Path | None,
+    device: torch.device,
+    convert: Callable[[list[Dataset]], list[Dataset]] = list,
 ) -> Course:
+    """`convert` may replace the data sets, unless the tasks are to permute their inputs."""
     if isinstance(source, OwnData):
         benchmark, datasets = source.benchmark, source.load()
     elif source.cuts_dataset:
         benchmark, datasets = source, [DATASETS[source.dataset](data_dir)]
     else:
-        return _apart(_users_datasets(source, settings, data_dir), source, settings, device)
+        datasets = _users_datasets(source, settings, data_dir)
+        return _apart(convert(datasets), source, settings, device)
     if len(datasets) > 1:
-        return _apart(datasets, benchmark, settings, device)
+        return _apart(convert(datasets), benchmark, settings, device)
+    if benchmark.classes_per_task is not None:
+        datasets = convert(datasets)
     return cut_course(datasets[0], benchmark, settings, device)
 
 
 def cut_course(
     dataset: Dataset, benchmark: Benchmark, settings: Settings, device: torch.device
 ) -> Course:
-    return Course(benchmark, make_tasks(dataset, benchmark, settings, device), dataset.classes)
+    tasks = make_tasks(dataset, benchmark, settings, device)
+    return Course(benchmark, tasks, dataset.classes, dataset)
 
 
 def _apart(
     datasets: Sequence[Dataset], benchmark: Benchmark, settings: Settings, device: torch.device
 ) -> Course:
     tasks = task_per_dataset(datasets, benchmark, settings, device)
-    return Course(benchmark, tasks, tasks[-1].outputs.stop)
+    return Course(benchmark, tasks, tasks[-1].outputs.stop, datasets[0])
 
 
 def _users_datasets(

@@ -22,6 +22,8 @@ class Dataset:
     scale: float | NDArray[np.float32] = 1.0
     names: tuple[int | str, ...] | None = None
     """What the source calls each class, where that is not its number here."""
+    holds_features: bool = False
+    """Whether the inputs have passed through a frozen backbone already."""
 
     def scaled(self, inputs: Inputs, seed: int = 0) -> NDArray[np.float32]:
         """A copy of some of the inputs, as a network sees them."""

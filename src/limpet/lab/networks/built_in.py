@@ -7,6 +7,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from limpet.errors import BadValueError
+
 
 def mlp(inputs: int, hidden: Sequence[int], outputs: int) -> nn.Sequential:
     """A fully connected ReLU network on flat inputs."""
@@ -26,7 +28,7 @@ def reduced_resnet18(
     layout much faster.
     """
     if not widths:
-        raise ValueError("A ResNet needs at least one stage: give its width in `hidden`.")
+        raise BadValueError("A ResNet needs at least one stage: give its width in `hidden`.")
     layers: list[nn.Module] = [*_normalised_convolution(channels, widths[0], 3, 1)]
     for stage, (fan_in, width) in enumerate(pairwise([widths[0], *widths])):
         layers += [nn.ReLU(), _ResidualBlock(fan_in, width, stride=2 if stage else 1)]

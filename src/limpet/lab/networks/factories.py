@@ -1,13 +1,14 @@
-"""A user's model factory, named as `module:function`."""
+"""A user's function that builds a model or a backbone, named as `module:function`."""
 
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from limpet.errors import BadValueError
 from limpet.lab.user_code.importing import import_module_of
 from limpet.lab.user_code.source_digest import source_digest
 
-ARGUMENTS = ("input_shape", "outputs", "hidden")
+ARGUMENTS = {"model": ("input_shape", "outputs", "hidden"), "backbone": ()}
 
 
 class Factory(NamedTuple):
@@ -18,30 +19,34 @@ class Factory(NamedTuple):
 
 
 # As each was first seen: its file may change afterwards, but the code that runs does not.
-_SEEN: dict[Callable[..., Any], Factory] = {}
+_SEEN: dict[tuple[Callable[..., Any], str], Factory] = {}
 
 
-def find_factory(name: str) -> Factory:
-    module, function_name = import_module_of(name, "model"), name.partition(":")[2]
+def find_factory(name: str, what: str = "model") -> Factory:
+    module, function_name = import_module_of(name, what), name.partition(":")[2]
     build = getattr(module, function_name, None)
     if not callable(build):
-        raise ValueError(
+        raise BadValueError(
             f"The module {module.__name__!r} has no function {function_name!r}. "
-            "Check the model's name."
+            f"Check the {what}'s name."
         )
-    if build not in _SEEN:
-        _SEEN[build] = Factory(build, _arguments(build, name), source_digest(module, function_name))
-    return _SEEN[build]
+    if (build, what) not in _SEEN:
+        arguments = _arguments(build, name, what)
+        _SEEN[build, what] = Factory(build, arguments, source_digest(module, function_name))
+    return _SEEN[build, what]
 
 
-def _arguments(build: Callable[..., Any], name: str) -> list[str]:
+def _arguments(build: Callable[..., Any], name: str, what: str) -> list[str]:
     signature = inspect.signature(build)
-    taken = [argument for argument in ARGUMENTS if argument in signature.parameters]
+    taken = [argument for argument in ARGUMENTS[what] if argument in signature.parameters]
     try:
         signature.bind(**dict.fromkeys(taken))
     except TypeError as error:
-        raise ValueError(
-            f"The model {name!r} can't be called ({error}). A factory may ask for "
-            f"{', '.join(ARGUMENTS)}, by these names; give any other argument a default."
-        ) from error
+        offered = ", ".join(ARGUMENTS[what])
+        remedy = (
+            f"A factory may ask for {offered}, by these names; give any other argument a default."
+            if offered
+            else "Give each of its arguments a default."
+        )
+        raise BadValueError(f"The {what} {name!r} can't be called ({error}). {remedy}") from error
     return taken

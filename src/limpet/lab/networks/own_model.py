@@ -5,6 +5,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
+from limpet.errors import BadValueError, MismatchError
 from limpet.lab.networks.factories import find_factory
 from limpet.lab.settings import Settings
 
@@ -20,7 +21,7 @@ class _Guarded(nn.Module):
         # A model may change its input in place, and the tasks' examples are read many times.
         logits = self.model(inputs.clone())
         if not isinstance(logits, Tensor):
-            raise ValueError(
+            raise BadValueError(
                 f"In training mode, the model {self._name!r} returned {type(logits).__name__}. "
                 "It must return the logits alone."
             )
@@ -31,7 +32,7 @@ def build_own_model(name: str, settings: Settings, sample: Tensor, outputs: int)
     """The factory's model, on the device of `sample`, which is a few inputs."""
     factory = find_factory(name)
     if factory.digest != settings.model_code:
-        raise ValueError(
+        raise MismatchError(
             f"The code of the model {name!r} differs from the code that these settings were made "
             "with. Start again; on a cluster, give the workers the same code and restart them."
         )
@@ -44,13 +45,13 @@ def build_own_model(name: str, settings: Settings, sample: Tensor, outputs: int)
         with torch.no_grad():  # also gives lazy layers their sizes
             logits = model.to(sample.device).eval()(sample.clone())
     except Exception as error:  # the user's code may raise anything
-        raise ValueError(
+        raise BadValueError(
             f"The model {name!r} failed ({type(error).__name__}: {error}). It must take a batch "
             f"of float32 inputs, each of shape {shape}."
         ) from error
     found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
     if found != (len(sample), outputs):
-        raise ValueError(
+        raise BadValueError(
             f"For {len(sample)} examples, the model {name!r} returned {found}. It must return a "
             f"tensor of shape {(len(sample), outputs)}: a logit for every class of every task."
         )
@@ -61,10 +62,10 @@ def build_own_model(name: str, settings: Settings, sample: Tensor, outputs: int)
 
 def _require_trainable(model: nn.Module, name: str) -> None:
     if not any(each.requires_grad for each in model.parameters()):
-        raise ValueError(f"The model {name!r} has no trainable parameter. Unfreeze some.")
+        raise BadValueError(f"The model {name!r} has no trainable parameter. Unfreeze some.")
     for layer in model.modules():
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse:
-            raise ValueError(
+            raise BadValueError(
                 f"The model {name!r} has sparse gradients, which the lab's optimizers can't take. "
                 "Build its embeddings with sparse=False."
             )
@@ -77,7 +78,7 @@ def _require_fresh(model: nn.Module, name: str) -> None:
     changing |= {key: each for key, each in model.named_buffers() if key.endswith("running_mean")}
     for key, tensor in changing.items():
         if tensor.untyped_storage() in _TRAINED:
-            raise ValueError(
+            raise BadValueError(
                 f"The model {name!r} reuses {key!r}, which an earlier run has trained. Make the "
                 "function build its layers, or take a copy.deepcopy of those that it loads once."
             )

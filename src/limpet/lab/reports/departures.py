@@ -37,7 +37,7 @@ def departures(method: MethodResult) -> list[str]:
 def spelled(value: Any) -> str:
     """A setting's value as `--set` takes it."""
     if isinstance(value, tuple):
-        return ",".join(map(spelled, value))
+        return ",".join(map(spelled, value)) or "[]"
     if isinstance(value, float):
         return f"{value:g}"
     return value if isinstance(value, str) else str(value).lower()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from limpet.lab.reports.departures import departures, spelled
+from limpet.lab.settings import Settings
 from limpet.lab.sweeps.results import MethodResult, Results
 
 
@@ -13,11 +14,21 @@ def protocol(results: Results) -> str:
         settings = method.entry.settings
         return [
             f"{settings.tasks} tasks of {settings.task_length}",
-            f"model {settings.model}" if settings.model else f"widths {spelled(settings.hidden)}",
+            *_network(settings),
             f"training softmax over {settings.train_classes} classes",
         ]
 
     return " ".join(_grouped(results.methods, facts))
+
+
+def _network(settings: Settings) -> list[str]:
+    layers = f"model {settings.model}" if settings.model else f"widths {spelled(settings.hidden)}"
+    if settings.backbone is None:
+        return [layers]
+    state = "frozen" if settings.freeze_backbone else "trained"
+    size = f" at {settings.backbone_size} pixels" if settings.backbone_size else ""
+    head = f"a head of {layers}" if settings.model or settings.hidden else "a linear head"
+    return [f"backbone {settings.backbone}{size}, {state}", head]
 
 
 def caveats(results: Results) -> list[str]:

@@ -1,5 +1,6 @@
 """What a run needs before its first step: the source of its tasks, and its network."""
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,6 +14,7 @@ from limpet.lab.benchmarks.loading import Course
 from limpet.lab.benchmarks.own_data import OwnData
 from limpet.lab.methods.recipes import find_recipe
 from limpet.lab.networks import built_in
+from limpet.lab.networks.backbone import build_backbone
 from limpet.lab.networks.own_model import build_own_model
 from limpet.lab.runs.devices import explaining_lack_of_memory
 from limpet.lab.settings import Settings
@@ -42,11 +44,23 @@ def seeded_model(course: Course, settings: Settings, device: torch.device) -> It
         for gpu in gpus:  # a user's model may draw there, for dropout
             with torch.cuda.device(gpu):
                 torch.cuda.manual_seed(settings.seed)
-        if settings.model is None:
-            network, shape = course.benchmark.network, sample.shape[1:]
-            yield built_in.network_for(network, shape, settings.hidden, course.outputs).to(device)
+        if settings.backbone is None or course.dataset.holds_features:
+            yield _network(course, settings, sample)
         else:
-            yield build_own_model(settings.model, settings, sample, course.outputs)
+            backbone = build_backbone(settings, course.dataset, device)
+            with torch.no_grad():
+                features = backbone(sample)
+            head = _network(course, settings, features)
+            yield nn.Sequential(OrderedDict(backbone=backbone, head=head))
+
+
+def _network(course: Course, settings: Settings, sample: torch.Tensor) -> nn.Module:
+    """All that there is, or the head on a backbone."""
+    if settings.model is not None:
+        return build_own_model(settings.model, settings, sample, course.outputs)
+    name = course.benchmark.network if settings.backbone is None else "mlp"
+    network = built_in.network_for(name, sample.shape[1:], settings.hidden, course.outputs)
+    return network.to(sample.device)
 
 
 def _require_same(name: str, found: str | None, wanted: str | None) -> None:

@@ -21,7 +21,7 @@ from limpet.lab.settings import (
     Settings,
     read_setting,
 )
-from limpet.lab.values import unknown
+from limpet.lab.values import names_function, unknown
 
 
 def resolve(
@@ -45,11 +45,17 @@ def resolve(
         raise BadValueError(f"The data has only {most_tasks} tasks. Ask for fewer.")
 
     protocol = Settings(method=recipe.name, **{**identity, **published.protocol})
+    if given.get("backbone") and protocol.backbone is None:
+        protocol = replace(protocol, hidden=())  # a linear head
     settings = _layered(protocol, published, recipe, given)
     if settings.model is not None:
         settings = replace(settings, model_code=find_factory(settings.model).digest)
     settings = replace(settings, method_code=recipe.code)
     _check_combination(settings, published, recipe)
+    if settings.backbone is not None:
+        from limpet.lab.networks.backbone import backbone_digest  # imports torch
+
+        settings = replace(settings, backbone_code=backbone_digest(settings.backbone))
     return settings
 
 
@@ -83,14 +89,16 @@ def _layered(
     for part in recipe.parts.values():
         anchors = {"anchors": benchmark.ewc_anchors} if part.is_ewc else {}
         settings = _overlay(settings, {**anchors, **part.defaults})
-    tuned = {} if given.get("model") else tuned_settings(vars(settings), given)
+    tuned = (
+        {} if given.get("model") or given.get("backbone") else tuned_settings(vars(settings), given)
+    )
     settings = _overlay(_overlay(settings, tuned), given)
     if not recipe.with_strength:
         return replace(settings, strength_source=None)
 
     def alone(name: str) -> float:
         """The strength that a part of joined methods would have by itself."""
-        conditions = {key: given[key] for key in given.keys() & {*CONDITIONS, "model"}}
+        conditions = {key: given[key] for key in given.keys() & {*CONDITIONS, "model", "backbone"}}
         if not recipe.parts[name].overrides("estimator"):
             conditions.pop("calibrate", None)
         return _layered(protocol, benchmark, find_recipe(name), conditions).strength
@@ -126,10 +134,18 @@ def _check_combination(settings: Settings, benchmark: Benchmark, recipe: Recipe)
     recipe.strengths(settings)
     for part in recipe.parts.values():
         part.check(settings)
+    if settings.backbone is None and (settings.freeze_backbone or settings.backbone_size):
+        key = "freeze_backbone" if settings.freeze_backbone else "backbone_size"
+        raise BadValueError(f"{key} needs a backbone. Name one, or leave it out.")
+    if settings.backbone_size and names_function(settings.backbone or ""):
+        raise BadValueError(
+            "backbone_size is for a backbone from a folder or the Hub. A function's module gets "
+            "the inputs as they are: resize them in it."
+        )
     layers = len(settings.hidden) + 1
     if (
         benchmark.network == "mlp"
-        and settings.model is None
+        and not (settings.model or settings.backbone)
         and isinstance(settings.damping, tuple)
         and len(settings.damping) != layers
     ):

@@ -1,6 +1,7 @@
 """One run of a benchmark, from its settings to its record."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from limpet.lab.benchmarks.own_data import OwnData
@@ -26,13 +27,16 @@ def run(
     import torch
 
     from limpet.lab.benchmarks.loading import load_course
-    from limpet.lab.runs.devices import usable_device
+    from limpet.lab.networks.features import as_features
+    from limpet.lab.runs.devices import explaining_lack_of_memory, usable_device
     from limpet.lab.runs.preparing import seeded_model, source_of
     from limpet.lab.training.sequence import learn_sequence
 
     target = usable_device(device)
     folder = None if data_dir is None else Path(data_dir).expanduser()
-    course = load_course(source_of(settings, data), settings, folder, target)
+    source, convert = source_of(settings, data), partial(as_features, settings, target)
+    with explaining_lack_of_memory():
+        course = load_course(source, settings, folder, target, convert)
     with seeded_model(course, settings, target) as model:
         outcome = learn_sequence(
             model,

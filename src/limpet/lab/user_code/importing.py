@@ -10,18 +10,27 @@ from types import ModuleType
 
 from limpet.errors import BadValueError
 
+_FOLDERS: list[str] = []
+
+
+def users_folder() -> Path:
+    """Where a relative path starts: beside the experiment file, or else in the current folder."""
+    return Path(_FOLDERS[-1]) if _FOLDERS else Path.cwd()
+
 
 @contextmanager
 def importing_from(folder: Path | None) -> Iterator[None]:
     """Let a user's module be found in the folder, ahead of the installed ones."""
     entries = [] if folder is None else [str(folder)]
     sys.path[:0] = entries
+    _FOLDERS.extend(entries)
     importlib.invalidate_caches()
     try:
         yield
     finally:
         for entry in entries:
             sys.path.remove(entry)
+            _FOLDERS.remove(entry)
 
 
 def import_module_of(name: str, what: str) -> ModuleType:
