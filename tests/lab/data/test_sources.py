@@ -112,6 +112,13 @@ def test_augmentation_is_fresh_in_training_and_fixed_elsewhere():
     assert (np.random.get_state()[2], random.getstate()) == states[1:]
 
 
+def test_a_list_of_pairs_is_a_dataset(blobs):
+    pairs = list(zip(*blobs, strict=True))
+    expected = OwnData(TensorDataset(*map(torch.from_numpy, blobs)), permute=True).digest
+    assert OwnData(pairs, permute=True).digest == expected
+    assert OwnData([pairs[:100], pairs[100:]]).most_tasks == 2
+
+
 def test_a_changed_dataset_is_noticed():
     x, y = torch.zeros(20, 2), torch.arange(20) % 2
     data = OwnData(TensorDataset(x, y), permute=True)

@@ -184,9 +184,9 @@ def _height_and_width(value: Any) -> tuple[int, int]:
 
 
 def _sources(given: Any, name: str) -> list[Any]:
-    from limpet.lab.data.sources import as_source
+    from limpet.lab.data.sources import as_source, is_list_of_examples
 
-    items = given if isinstance(given, list | tuple) else [given]
+    items = given if isinstance(given, list | tuple) and not is_list_of_examples(given) else [given]
     if len(items) > _MAX_FILES:
         raise BadValueError(
             f"{name} lists {len(items):,} files, past the limit of {_MAX_FILES:,}. If they are "

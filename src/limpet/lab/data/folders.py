@@ -88,13 +88,14 @@ def _parts(images: list[Route], depth: int = 0) -> dict[str, tuple[int, list[Rou
     if named and len(named) == len(folders):
         raise BadValueError(f"the images in {sorted(named)} have no class. {_LAYOUT}")
     if _is_wrapper(images, depth):
-        return _parts(*folders.values(), depth=depth + 1)
+        return _parts(next(iter(folders.values())), depth + 1)
     return {"": (depth, images)}
 
 
 def _unwrapped(images: list[Route], depth: int) -> tuple[int, list[Route]]:
     if _is_wrapper(images, depth):
-        return _unwrapped(*_by_folder(images, depth).values(), depth=depth + 1)
+        (inside,) = _by_folder(images, depth).values()
+        return _unwrapped(inside, depth + 1)
     return depth, images
 
 

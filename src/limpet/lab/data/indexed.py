@@ -35,7 +35,8 @@ class Items(Store):
         self._dataset = dataset
         if len(dataset) == 0:
             raise BadValueError("its Dataset is empty. Check where it looks for its examples.")
-        self.fingerprints, self._image_shapes, labels = [], [], []
+        self._image_shapes: list[Shape] = []
+        self.fingerprints, labels = [], []
         with seeded(0):
             for number in range(len(dataset)):
                 example, label = self._item(number)

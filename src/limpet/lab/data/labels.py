@@ -25,7 +25,7 @@ def doubts_of_spelling(labels: Sequence[Any]) -> list[str]:
     for text in texts:
         number = _number(text)
         alike[_plain(text) if number is None else number].append(text)
-    found = {
+    found: dict[str, list[Any]] = {
         "look like missing values": [
             text for text in texts if _plain(text) in _MISSING or text == "None"
         ],

@@ -54,6 +54,14 @@ def read_source(source: Source) -> Contents:
         return _read(source)
 
 
+def is_list_of_examples(value: Any) -> bool:
+    """Pairs of an input and one label, as against a list of sources."""
+    first = value[0] if isinstance(value, list | tuple) and value else None
+    if not (isinstance(first, list | tuple) and len(first) == 2):
+        return False
+    return isinstance(first[1], int | float | str) or getattr(first[1], "shape", None) in ((), (1,))
+
+
 def is_arrays(source: Source) -> bool:
     """Whether it is an .npz file, or a mapping of what one holds."""
     if isinstance(source, Path):
@@ -105,7 +113,8 @@ def _datasets_by_part(given: Mapping[str, Any]) -> dict[str, Any]:
 def _is_dataset(value: Any) -> bool:
     is_other = isinstance(value, IterableDataset | Mapping | list | tuple | str | bytes)
     is_indexed = hasattr(value, "__len__") and hasattr(value, "__getitem__")
-    return is_indexed and not is_other and not hasattr(value, "__array__")
+    is_own_class = is_indexed and not is_other and not hasattr(value, "__array__")
+    return is_own_class or is_list_of_examples(value)
 
 
 def _remedy(value: Any) -> str:

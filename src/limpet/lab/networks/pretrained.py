@@ -22,6 +22,7 @@ _ACCEPTED = (
     "and model.safetensors; or module:function, where the function returns a torch.nn.Module. "
     "Pickled weights, such as .pt and .bin files, are never read."
 )
+_TIMM = "timm_wrapper"  # such a model's config.json also says how images are prepared
 _IMAGENET_MEAN, _IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
@@ -50,13 +51,11 @@ def load_pretrained(folder: Path, size: int | None) -> nn.Module:
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         config.num_labels = 0  # which leaves the classifier out, and keeps the model's own pooling
-        kind = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING.get(type(config), None)
-        if kind is None:
-            raise ValueError(f"a {config.model_type} model does not classify images")
+        kind = _headless_class(config)
         # We read the weights, since files in the folder could send Transformers to a pickle.
         weights = {k: v for file in folder.glob(_WEIGHTS) for k, v in load_file(file).items()}
         model, report = _quietly(
-            lambda: (kind[0] if isinstance(kind, tuple) else kind).from_pretrained(
+            lambda: kind.from_pretrained(
                 None,
                 config=config,
                 state_dict=weights,
@@ -69,9 +68,20 @@ def load_pretrained(folder: Path, size: int | None) -> nn.Module:
         colours, own_size = _preparation(folder, config)
     except Exception as error:  # Transformers and safetensors raise errors of many classes
         raise UnreadableError(
-            f"The backbone in {folder} can't be loaded ({error!s:.500}). {_ACCEPTED}"
+            f"The backbone in {folder} can't be loaded ({str(error).strip():.500}). {_ACCEPTED}"
         ) from error
     return _ImageFeatures(model, colours, (size, size) if size else own_size)
+
+
+def _headless_class(config: Any) -> Any:
+    import transformers
+
+    if config.model_type == _TIMM:  # its classifier refuses to have no classes
+        return transformers.TimmWrapperModel
+    kind = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING.get(type(config), None)
+    if kind is None:
+        raise ValueError(f"a {config.model_type} model does not classify images")
+    return kind[0] if isinstance(kind, tuple) else kind
 
 
 class _ImageFeatures(nn.Module):
@@ -88,7 +98,8 @@ class _ImageFeatures(nn.Module):
         images = torch.einsum("nchw,cd->ndhw", images, primaries) + black[:, None, None]
         if images.shape[2:] != self._size:
             images = nn.functional.interpolate(images, self._size, mode="bilinear", antialias=True)
-        return self.model(pixel_values=images).logits
+        outputs = self.model(pixel_values=images)
+        return outputs.logits if "logits" in outputs else outputs.pooler_output
 
 
 def _as_images(inputs: Tensor) -> Tensor:
@@ -111,7 +122,7 @@ def _preparation(folder: Path, config: Any) -> tuple[Tensor, tuple[int, int]]:
     from PIL import Image
     from transformers import AutoImageProcessor
 
-    if not (folder / _PREPARATION).is_file():
+    if not (folder / _PREPARATION).is_file() and config.model_type != _TIMM:
         warnings.warn(
             f"The backbone has no {_PREPARATION}, so images are normalised as is usual for "
             "ImageNet. If it expects otherwise, save its image processor beside it.",
