@@ -109,6 +109,8 @@ class Learner:
         batches: Iterable[Batch] = usual
         for method in self.methods:
             batches = method.batches(lesson, batches)
+            if not isinstance(batches, Iterable):
+                raise _returned(method, "batches", batches, "batches of (inputs, labels)")
         return batches if batches is usual or self.replays else self._of_one_task(batches, lesson)
 
     def _of_one_task(self, batches: Iterable[Batch], lesson: Lesson) -> Iterator[Batch]:
@@ -126,6 +128,8 @@ class Learner:
         loss = mean_loss(outputs, labels, lesson.heads, settings.label_smoothing)
         for method in self.methods:
             if (added := method.added_loss(lesson, inputs, labels, outputs)) is not None:
+                if added.numel() != 1 if isinstance(added, Tensor) else added != 0:
+                    raise _returned(method, "added_loss", added, "a scalar tensor, or None")
                 loss = loss + added
         loss.backward()
         for method in self.methods:
@@ -141,3 +145,8 @@ class Learner:
         self._optimizer.step(rate)
         for method in self.methods:
             method.after_step()
+
+
+def _returned(method: Method, hook: str, found: object, wanted: str) -> ExtensionError:
+    what = f"the shape {tuple(found.shape)}" if isinstance(found, Tensor) else f"{found!r:.80}"
+    return ExtensionError(f"{type(method).__name__}.{hook} returned {what}. Return {wanted}.")
