@@ -55,6 +55,7 @@ nav:
       - lab.md
       - sweeps.md
       - own-data.md
+      - extending-the-lab.md
   - Measured:
       - language-model.md
       - results.md

@@ -18,6 +18,17 @@ NETWORK = """
 import os, signal, threading
 from pathlib import Path
 import torch
+from limpet.lab import Benchmark
+from limpet.lab.methods import METHODS
+
+class Pull(METHODS["l2"]):
+    pass
+
+class Pairs(Benchmark):
+    protocol = {"tasks": 2, "steps": 1}
+
+    def tasks(self, settings, data_dir):
+        return [{"x": torch.randn(10, 2), "y": torch.arange(10) % 2}] * 2
 
 def build(outputs):
     here = Path(__file__).parent
@@ -38,6 +49,7 @@ steps = 10
 rate = 0.02
 device = "cpu"
 model = "{module}:build"
+method.l2.method = "{module}:Pull"
 data = {{ file = "blobs.npz", classes_per_task = 2, scenario = "class-incremental" }}
 """
 
@@ -128,6 +140,10 @@ def test_a_cluster_finishes_although_a_worker_is_killed(
         launch("-m", "dask", "worker", address, *local, "--nthreads", 1, "--no-nanny")
         for _ in range(2)
     ]
+    monkeypatch.chdir(tmp_path)
+    (module,) = (path.stem for path in tmp_path.glob("*.py"))
+    own = {"benchmark": f"{module}:Pairs", "methods": f"{module}:Pull"}
+    assert sweep(own, tmp_path / "own", cluster=address).missing == 0
     (tmp_path / "die").touch()
     assert sweep(experiment, tmp_path / "out", cluster=address).missing == 0
     assert accuracies(tmp_path / "out") == left_alone
