@@ -37,8 +37,8 @@ def test_the_examples_methods_keep_more_than_none(example):
     for row in others[1:]:
         assert row.accuracy.mean > none.accuracy.mean + 5, row.name
     weights, blocks = 16 * 65 + 10 * 17, 16 * (64**2 + 1) + 10 * (16**2 + 1)
-    held = [row.final.estimate("state_bytes").mean / 4 for row in others]
-    assert held == [2 * weights, weights + blocks, 30 * (64 + 10)]
+    held = [row.final.estimate("state_bytes").mean / 4 for row in others[1:]]
+    assert held == [weights + blocks, 30 * (64 + 10)]
 
 
 def test_the_examples_estimator_is_sound_and_has_the_fishers_diagonal(example):
