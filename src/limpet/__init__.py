@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from limpet.budget import Budget
+    from limpet.drift import Drift
     from limpet.errors import LimpetError
     from limpet.estimators.base import Estimator
     from limpet.estimators.diagonal_fisher import DiagonalFisher
@@ -23,8 +25,10 @@ __version__ = "0.1.0"
 __all__ = [
     "Adapter",
     "Bernoulli",
+    "Budget",
     "Categorical",
     "DiagonalFisher",
+    "Drift",
     "Estimator",
     "Gaussian",
     "HessianFree",
@@ -43,8 +47,10 @@ __all__ = [
 _HOMES = {
     "Adapter": "weights.adapters",
     "Bernoulli": "likelihoods",
+    "Budget": "budget",
     "Categorical": "likelihoods",
     "DiagonalFisher": "estimators.diagonal_fisher",
+    "Drift": "drift",
     "Estimator": "estimators.base",
     "Gaussian": "likelihoods",
     "HessianFree": "estimators.hessian_free",

@@ -37,6 +37,10 @@ class NotConvergedError(DegenerateError):
     """An iterative solve did not reach its answer, as when the curvature is nearly singular."""
 
 
+class OverLimitError(DegenerateError):
+    """Moving the weights back cannot bring the drift within its limit."""
+
+
 class MismatchError(LimpetError, ValueError):
     """The model does not fit what a penalty holds, or a saved state has other settings."""
 
@@ -83,6 +87,10 @@ class LimpetWarning(UserWarning):
 
 class StatisticsMovedWarning(LimpetWarning):
     """Batch norm's running statistics have moved since consolidation."""
+
+
+class PulledBackWarning(LimpetWarning):
+    """Training ended over the limit on drift, and the weights were moved back."""
 
 
 class NotHeldWarning(LimpetWarning):

@@ -9,18 +9,29 @@ import torch
 from torch import distributed, nn
 
 from limpet import Penalty
+from limpet.errors import BadTypeError, BadValueError, MismatchError
+from limpet.integrations.guard import Guard
 
 
 def require_penalty(penalty: Any) -> Penalty:
     if not isinstance(penalty, Penalty):
-        raise TypeError(f"`penalty` must be a limpet.Penalty, but got {type(penalty).__name__}.")
+        raise BadTypeError(f"`penalty` must be a limpet.Penalty, but got {type(penalty).__name__}.")
     return penalty
+
+
+def guard_for(penalty: Any, max_drift: Any) -> Guard | None:
+    """Checks a trainer's two arguments, of which it needs one."""
+    if penalty is None and max_drift is None:
+        raise BadTypeError("Pass `max_drift=`, a limpet.Penalty as `penalty=`, or both.")
+    if penalty is not None:
+        require_penalty(penalty)
+    return None if max_drift is None else Guard(max_drift, distils=penalty is None)
 
 
 def require_trained_model(penalty: Penalty, model: nn.Module) -> None:
     """A penalty on a model that nobody trains would stay zero."""
     if not set(penalty.model.parameters()) <= set(model.parameters()):
-        raise ValueError(
+        raise BadValueError(
             "The penalty belongs to another model than the one that is trained. Create it on the "
             "trainer's own model, and `load` a saved state into it if the model is a copy."
         )
@@ -48,7 +59,7 @@ def resume(penalty: Penalty, load: Callable[[], None] | None, checkpoint: str) -
     load()
     if (tasks := penalty.tasks) < before.tasks:
         penalty.load_state_dict(before.state_dict())
-        raise ValueError(
+        raise MismatchError(
             f"{checkpoint} was saved with {tasks} consolidated tasks, and resuming from it would "
             f"drop some of the penalty's {before.tasks}. Start a new task without resuming; to go "
             "back to the checkpoint, give the trainer a new penalty."

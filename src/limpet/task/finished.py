@@ -173,6 +173,21 @@ def _is_one_batch(batches: Any) -> bool:
     return isinstance(batches, Mapping | str) or (isinstance(batches, Tensor) and batches.ndim <= 2)
 
 
+def check_data_arguments(batches: Any, likelihood: Any, forward: Any) -> None:
+    if _is_one_batch(batches) or not isinstance(batches, Iterable | None):
+        raise BadTypeError(
+            f"`batches` must be an iterable of batches, but got a {type(batches).__name__}. "
+            "Pass a DataLoader, or put a single batch in a list."
+        )
+    if not isinstance(likelihood, Likelihood | None):
+        raise BadTypeError(
+            "`likelihood` must be limpet.Categorical(), limpet.Bernoulli(), limpet.Gaussian() or "
+            f"limpet.Loss(), but got {likelihood!r}."
+        )
+    if forward is not None and not callable(forward):
+        raise BadTypeError(f"`forward` must be a function of (model, batch), but got {forward!r}.")
+
+
 @contextmanager
 def open_task(
     model: nn.Module,
@@ -187,18 +202,7 @@ def open_task(
     whole_batches: bool = False,
 ) -> Iterator[Task]:
     """Check the user's arguments, and keep the model isolated while the task is open."""
-    if _is_one_batch(batches) or not isinstance(batches, Iterable | None):
-        raise BadTypeError(
-            f"`batches` must be an iterable of batches, but got a {type(batches).__name__}. "
-            "Pass a DataLoader, or put a single batch in a list."
-        )
-    if not isinstance(likelihood, Likelihood | None):
-        raise BadTypeError(
-            "`likelihood` must be limpet.Categorical(), limpet.Bernoulli(), limpet.Gaussian() or "
-            f"limpet.Loss(), but got {likelihood!r}."
-        )
-    if forward is not None and not callable(forward):
-        raise BadTypeError(f"`forward` must be a function of (model, batch), but got {forward!r}.")
+    check_data_arguments(batches, likelihood, forward)
     if not isinstance(generator, torch.Generator | None):
         raise BadTypeError(f"`generator` must be a torch.Generator, but got {generator!r}.")
     check_choice("whole_batches", whole_batches, [False, True])

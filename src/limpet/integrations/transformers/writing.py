@@ -25,6 +25,7 @@ _WRITTEN_TOGETHER = 64
 _CACHED_TOKENS = 8192
 _BATCH_SIZE = 4
 _IGNORED = -100
+_CACHE_NAMES = ("cache", "past_key_values")  # Transformers has renamed it
 
 
 def own_text(
@@ -187,8 +188,7 @@ def _write(
         else:
             outputs = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), **options)
         # A model with another kind of state is given the whole text again.
-        past = getattr(outputs, "past_key_values", None)
-        cache = {} if past is None else {"past_key_values": past}
+        cache = {k: v for k, v in getattr(outputs, "items", list)() if k in _CACHE_NAMES}
         logits = outputs[0] if isinstance(outputs, tuple) else outputs.logits
         for text, drawn in zip(texts, _draw(logits[:, -1], draws), strict=True):
             text.extend(drawn)

@@ -1,0 +1,120 @@
+"""Fine-tune in one way, and record the gain, the drift and the rise of WikiText-2's loss.
+
+A way is one or more of rate=, l2=, diagonal=, kronecker=, replay=, distil= and max_drift=, joined
+by commas, or `free`. Runs that have a record are not repeated.
+"""
+
+import argparse
+import json
+import platform
+import tempfile
+from itertools import cycle, product
+from pathlib import Path
+
+import peft
+import torch
+import transformers
+from setting import BATCH, ESTIMATORS, MODELS, TEXTS, Setting
+
+import limpet
+from limpet.integrations.transformers import PenaltyTrainer
+
+RATES = {"lora": 2e-3, "full": 1e-4}
+
+
+def rival(setting: Setting, model, way: dict[str, float]):
+    """What a way adds to the gradient at each step. Replay and distillation take one own text."""
+    parts = [setting.penalty(model, name, way[name]).backward for name in ESTIMATORS if name in way]
+    if "replay" in way:
+        own = setting.own(128, 1000)
+        texts = cycle({k: v[[i]] for k, v in b.items()} for b in own for i in range(BATCH))
+        parts.append(lambda: (way["replay"] * model(**next(texts)).loss).backward())
+    if "distil" in way:
+        teacher = limpet.Drift(model, setting.own(128, 1000))
+        parts.append(lambda: (way["distil"] * teacher.loss()).backward())
+
+    def add_gradients():
+        with torch.random.fork_rng():  # so that all ways see the same dropout on the new text
+            for part in parts:
+                part()
+
+    return add_gradients
+
+
+def trainer_for(setting: Setting, way: dict[str, float], steps: int, seed: int, folder: str):
+    model = setting.trainable(seed)
+    arguments = transformers.TrainingArguments(
+        folder,
+        max_steps=steps,
+        learning_rate=way.get("rate", RATES[setting.tuning]),
+        lr_scheduler_type="constant",
+        per_device_train_batch_size=BATCH,
+        save_strategy="no",
+        logging_strategy="no",
+        disable_tqdm=True,
+        seed=seed,
+    )
+    data = {"train_dataset": setting.training_data(steps, seed)}
+    if "max_drift" in way:
+        limit = {"processing_class": setting.tokenizer, "max_drift": way["max_drift"]}
+        return PenaltyTrainer(model, arguments, **data, **limit)
+    add_gradients = rival(setting, model, way)
+
+    class Trainer(transformers.Trainer):
+        def training_step(self, *args, **kwargs):
+            loss = super().training_step(*args, **kwargs)
+            add_gradients()
+            return loss
+
+    return Trainer(model, arguments, **data)
+
+
+def run(setting: Setting, way: dict[str, float], steps: int, seed: int) -> dict:
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = trainer_for(setting, way, steps, seed, folder)
+        trainer.train()
+    record = {name: getattr(setting, name) for name in ("model", "text", "tuning", "split")}
+    record |= {"steps": steps, "seed": seed, "way": way} | setting.scores(trainer.model)
+    if "max_drift" in way:
+        record["history"] = [tuple(entry) for entry in trainer.budget.history]
+        record["state_bytes"] = trainer.penalty.state_bytes + trainer.budget.state_bytes
+    versions = {each.__name__: each.__version__ for each in (torch, transformers, peft)}
+    return record | {"versions": versions | {"python": platform.python_version()}}
+
+
+def read_way(text: str) -> dict[str, float]:
+    parts = [] if text == "free" else [part.split("=") for part in text.split(",")]
+    way = {name: float(value) for name, value in parts}
+    if not way.keys() <= {"rate", "replay", "distil", "max_drift", *ESTIMATORS}:
+        raise ValueError(text)
+    return way
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("ways", nargs="+", type=read_way)
+    add("--wikitext", type=Path, required=True, help="a folder with valid.txt and test.txt")
+    add("--model", choices=MODELS, default="distilgpt2")
+    add("--text", choices=TEXTS, default="python")
+    add("--tuning", choices=RATES, default="lora")
+    add("--split", choices=["test", "valid"], default="test")
+    add("--steps", type=int, default=60)
+    add("--seeds", type=int, nargs="+", default=[0])
+    add("--cache", type=Path, default=Path(tempfile.gettempdir(), "limpet-forgetting"))
+    add("--out", type=Path, default=Path(__file__).parents[2] / "results/forgetting")
+    given = parser.parse_args()
+    names = (given.model, given.text, given.tuning, given.split)
+    setting = Setting(*names, given.wikitext, given.cache)
+    given.out.mkdir(parents=True, exist_ok=True)
+    for seed, way in product(given.seeds, given.ways):
+        label = "-".join(f"{name}{value:g}" for name, value in way.items()) or "free"
+        file = given.out / f"{'-'.join(names)}-{given.steps}-{label}-seed{seed}.json"
+        if not file.exists():
+            record = run(setting, way, given.steps, seed)
+            file.write_text(json.dumps(record) + "\n", encoding="utf-8")
+            print(file.stem, *(f"{k} {record[k]:.3f}" for k in ("gain", "drift", "wikitext_rise")))
+
+
+if __name__ == "__main__":
+    main()
