@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from importlib.metadata import version
 from statistics import fmean
 from typing import Any
@@ -20,6 +21,8 @@ SCORES = (
 )
 
 Record = dict[str, Any]
+
+_version = cache(version)  # each call parses the package's whole description
 
 
 @dataclass
@@ -118,7 +121,7 @@ def make_record(
         "threads": threads,
         "versions": {
             "python": platform.python_version(),
-            **{package: version(package) for package in ("limpet", "torch", "numpy")},
+            **{package: _version(package) for package in ("limpet", "torch", "numpy")},
         },
     }
     if settings.validation > 0:

@@ -1,10 +1,13 @@
 """scikit-learn's bundled 8×8 digits."""
 
+from functools import cache
+
 import numpy as np
 
 from limpet.lab.data.dataset import Dataset
 
 
+@cache
 def load_digits() -> Dataset:
     from sklearn import datasets  # takes a second, which the other data sets need not pay
 

@@ -146,4 +146,5 @@ def _saved(figure: Figure, kind: str, metadata: dict[str, None]) -> bytes:
     # TrueType, because publishers refuse the default Type 3 fonts. The salt fixes the SVG's ids.
     with rc_context({"pdf.fonttype": 42, "svg.hashsalt": "limpet"}):
         figure.savefig(content, format=kind, dpi=300, metadata=metadata)
+    figure.set_layout_engine("none")  # it is laid out now, and another format need not do it again
     return content.getvalue()
