@@ -63,8 +63,9 @@ class Benchmark:
     def tasks(self, settings: Settings, data_dir: Path | None) -> Sequence[Any]:
         """The data of each task, in any form that `OwnData` takes.
 
-        The usual form is a mapping of the arrays `x`, `y`, `x_test` and `y_test`. Draw anything
-        random from `settings.seed`, so that all methods meet the same tasks.
+        The usual form is a mapping of the arrays `x`, `y`, `x_test` and `y_test`. Seed your own
+        generators from `settings.seed`, as the global ones are, so that all methods meet the same
+        tasks.
         """
         raise NotImplementedError
 
@@ -76,4 +77,5 @@ class Benchmark:
             raise ExtensionError(f"For `arrays`, set `dataset` to one of {', '.join(DATASETS)}.")
         data = DATASETS[self.dataset](data_dir)
         x, x_test = data.scaled(data.train_inputs), data.scaled(data.test_inputs)
-        return {"x": x, "y": data.train_labels, "x_test": x_test, "y_test": data.test_labels}
+        y, y_test = data.train_labels.astype("int64"), data.test_labels.astype("int64")
+        return {"x": x, "y": y, "x_test": x_test, "y_test": y_test}

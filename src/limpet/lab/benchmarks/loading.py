@@ -1,6 +1,6 @@
 """From a benchmark to the tasks of one run."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from limpet.lab.benchmarks.tasks import Task, make_tasks, task_per_dataset
 from limpet.lab.data import DATASETS
 from limpet.lab.data.dataset import Dataset
 from limpet.lab.data.own import load_own
+from limpet.lab.data.seeding import seeded
 from limpet.lab.settings import Settings
 
 
@@ -64,13 +65,14 @@ def _apart(
 def _users_datasets(
     benchmark: Benchmark, settings: Settings, data_dir: Path | None
 ) -> list[Dataset]:
-    made = benchmark.tasks(settings, data_dir)
-    if isinstance(made, Mapping | str | None):
-        raise ExtensionError(
-            f"`tasks` of {settings.benchmark} returned a {type(made).__name__}. Return a list with "
-            "the data of each task, such as {'x': inputs, 'y': labels}."
-        )
-    sources = [Path(each) if isinstance(each, str) else each for each in made]
+    with seeded(settings.seed):  # or methods would meet different tasks
+        made = benchmark.tasks(settings, data_dir)
+        if isinstance(made, Mapping | str) or not isinstance(made, Iterable):
+            raise ExtensionError(
+                f"`tasks` of {settings.benchmark} returned a {type(made).__name__}. Return a list "
+                "with the data of each task, such as {'x': inputs, 'y': labels}."
+            )
+        sources = list(made)
     if len(sources) < settings.tasks:
         raise BadValueError(
             f"{settings.benchmark} has only {len(sources)} tasks, but tasks is {settings.tasks}. "

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 from pydantic.fields import FieldInfo
 
-from limpet.errors import BadValueError
+from limpet.errors import BadValueError, ExtensionError
 from limpet.lab.methods import METHODS, Method
-from limpet.lab.methods.contract import check_method
 from limpet.lab.methods.options import declared_options
-from limpet.lab.settings import Settings
+from limpet.lab.settings import SETTABLE_KEYS, Settings
 from limpet.lab.user_code.classes import class_name, code_of, find_class, revision_of
 from limpet.lab.values import unknown
 
@@ -87,7 +86,11 @@ def _find_part(name: str) -> type[Method]:
     if ":" not in name:
         raise unknown("method", name, METHODS, "Name your own as module:Class.")
     part = find_class(name, Method)
-    check_method(name, part)
+    if hasattr(part, "settings") or not part.defaults.keys() <= set(SETTABLE_KEYS):
+        raise ExtensionError(
+            f"The method {name!r} misplaces a setting. Put those that `limpet list` shows under "
+            "`defaults` and its own under `options`; `settings` is set by the lab."
+        )
     return part
 
 

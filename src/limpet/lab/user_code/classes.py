@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 from limpet.errors import BadValueError
 from limpet.lab.user_code.code_digest import code_digest
+from limpet.lab.user_code.hooks import check_hooks
 from limpet.lab.user_code.importing import import_module_of
 from limpet.lab.values import checked, function_name
 
@@ -39,6 +40,7 @@ def find_class(name: str, base: type[Base]) -> type[Base]:
             f"The module {module.__name__!r} has no subclass of limpet.lab.{base.__name__} named "
             f"{attribute!r}. Check the {what}'s name and its base class."
         )
+    check_hooks(name, found, base)
     return found
 
 
