@@ -106,3 +106,19 @@ def treatments(model, loader, estimator=ESTIMATORS["exact"], **options):
     penalty.consolidate(loader, **options)
     lines = penalty.describe().split("Parameters held")[1].splitlines()[1:-1]
     return {line.split()[0]: line.split(": ", 1)[1] for line in lines}
+
+
+def times(weight=1.0):
+    """The layer x → weight · x."""
+    layer = nn.Linear(1, 1, bias=False)
+    nn.init.constant_(layer.weight, weight)
+    return layer
+
+
+def column(*values):
+    return torch.tensor(values, dtype=torch.float32)[:, None]
+
+
+def gaussian_fisher(model, loader, name="weight", **options):
+    """Of one weight: the mean over the examples of Σ (∂ output / ∂ weight)²."""
+    return limpet.importance(model, loader, likelihood=limpet.Gaussian(), **options)[name].item()

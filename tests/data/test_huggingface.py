@@ -214,3 +214,9 @@ def test_shift_labels_win_over_labels():
         model, ids, ids[:, 2:], "empirical", call=lambda m, x: m(input_ids=x).logits[:, 1:-1]
     )
     assert_same(limpet.importance(model, [batch], DiagonalFisher("empirical")), expected)
+
+
+def test_features_beside_their_labels_go_as_keywords():
+    model, batch, labels = bert(), padded(), torch.randint(3, (5,))
+    actual = limpet.importance(model, [(batch, labels)], DiagonalFisher("empirical"))
+    assert_same(actual, unpadded_fisher(model, batch, labels, "empirical"))

@@ -9,6 +9,7 @@ from torch import nn
 
 import limpet
 from limpet import Bernoulli, Categorical, DiagonalFisher, Gaussian
+from limpet.extend import Prediction
 from tests import reference
 from tests.helpers import Net, assert_same, batches, coin, data, mlp
 
@@ -175,3 +176,40 @@ def test_a_mask_that_broadcasts_keeps_its_axes_on_square_outputs():
     assert_same(masked, fisher(lambda m, b: (m(b)[..., :2], None), Categorical(dim=1)))
     with pytest.raises(ValueError, match="does not fit"):
         fisher(lambda m, b: (m(b).mT.movedim(1, 3), None, columns.expand(len(b), 1, 4)), Gaussian())
+
+
+@pytest.mark.parametrize("classes", [7, 512, 513, 768, 3000])
+def test_a_sampled_label_is_where_its_draw_lies_in_the_cumulative_sum(classes):
+    logits = 3 * torch.randn(40, 5, classes, dtype=torch.float64)
+    logits[..., ::3] = -math.inf
+    vector = Categorical(-1).bind(Prediction(logits)).sample(torch.Generator().manual_seed(1))
+    draws = torch.rand(40, 5, 1, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
+    assert torch.equal(vector.argmax(-1), (logits.softmax(-1).cumsum(-1) < draws).sum(-1))
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "twin"),
+    [
+        (Categorical(-1), lambda z: torch.distributions.Categorical(logits=z)),
+        (Bernoulli(), lambda z: torch.distributions.Bernoulli(logits=z)),
+        (Gaussian(), lambda z: torch.distributions.Normal(z, 1)),
+    ],
+)
+def test_the_divergence_is_a_weighted_mean_over_the_predictions(likelihood, twin):
+    outputs = torch.randn(2, 4, 5, 3, dtype=torch.float64, requires_grad=True)
+    weights = torch.tensor([0, 1, 2, 5])
+    then, now = (likelihood.bind(Prediction(each, mask=weights)) for each in outputs)
+    actual = now.divergence(then).sum() / now.predictions
+    each = torch.distributions.kl_divergence(twin(outputs[0].detach()), twin(outputs[1]))
+    expected = each.flatten(1).mean(1) @ weights.double() / 8
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(kl, outputs) for kl in (actual, expected)))
+
+
+def test_embeddings_get_a_hint_unless_a_likelihood_is_named():
+    model, (x, _) = Net(lambda m, x: nn.functional.normalize(m.a(x)), a=mlp()), data()
+    with pytest.warns(UserWarning, match=r"unit length.*Gaussian.*whole_batches"):
+        limpet.importance(model, [x])
+    with warnings.catch_warnings(action="error"):
+        limpet.importance(model, [x], likelihood=Categorical())
+        limpet.importance(model, [x], limpet.MemoryAware())

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import limpet
-from tests import reference, zoo
-from tests.helpers import Net, assert_same
+from tests import recipes, reference, zoo
+from tests.helpers import Net, assert_same, column, gaussian_fisher, mlp, times
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -68,3 +68,88 @@ def test_rounding_that_depends_on_the_batch_size_is_no_coupling():
 def test_noise_is_no_coupling(noise):
     model = Net(lambda m, x: m.a(x) + noise * torch.randn_like(x), a=zoo.linear())
     assert limpet.importance(model, [torch.randn(3, 4)])["a.weight"].all()
+
+
+def capacity(model, x):
+    return model.w(x) * (torch.arange(len(x)) < 4)[:, None]
+
+
+def routed(most):
+    """Two experts, w · x and 2 w · x, each of which takes at most `most` examples."""
+
+    def experts(model, x):
+        chosen = torch.nn.functional.one_hot((x[:, 0] > 0).long(), 2)
+        served = chosen * (chosen.cumsum(0) <= most)
+        return model.w(x) * (served @ torch.tensor([[1], [2]]))
+
+    return experts
+
+
+SIGNS = [1, -1] * 20
+ON_PURPOSE = {
+    "capacity": (capacity, [column(*[1] * 12)], 4 / 12),
+    "capacity in a later batch": (capacity, [column(1, 1, 1), column(*[1] * 9)], 7 / 12),
+    "one expert overflows late": (routed(3), [column(*SIGNS[:6]), column(*[1] * 4, -1)], 28 / 11),
+    "scores against the batch": (lambda m, x: m.w(x) @ x.T, [column(*[1] * 6)], 6),
+    "behind noise": (
+        lambda m, x: m.w(x - x.mean()) + torch.randn_like(x),
+        [column(0, 2, 4, 6, 8, 10)],
+        35 / 3,
+    ),
+    "a mean over the batch": (lambda m, x: m.w(x) / len(x), [column(2, 2), column(3)], 11 / 3),
+    "mixed after the layer": (lambda m, x: m.w(x) + m.w(x).roll(1, 0), [column(1, 2, 4)], 70 / 3),
+}
+
+
+@pytest.mark.parametrize("name", ON_PURPOSE)
+def test_coupling_is_refused_unless_batches_are_whole(name):
+    function, loader, expected = ON_PURPOSE[name]
+    model = Net(function, w=times())
+    with pytest.raises(ValueError, match=r"couples the examples.*whole_batches=True"):
+        gaussian_fisher(model, loader, "w.weight")
+    actual = gaussian_fisher(model, loader, "w.weight", whole_batches=True)
+    assert actual == pytest.approx(expected)
+
+
+def test_a_softmax_over_the_batch_is_refused_for_its_coupling():
+    model, x = Net(lambda m, x: m.w(x) @ x.T, w=times()), column(1, 0, -1, 2, -2, 0.5)
+    with pytest.raises(ValueError, match="couples the examples"):
+        limpet.importance(model, [x])
+    expected = recipes.softmax_fisher(model, lambda: model(x))
+    assert_same(limpet.importance(model, [x], whole_batches=True), expected, 1e-5)
+
+
+def test_batch_statistics_are_measured_on_whole_batches():
+    model = zoo.stack(zoo.linear(), nn.BatchNorm1d(4, track_running_stats=False)).double()
+    x = torch.randn(4, 4).double()
+    expected = recipes.softmax_fisher(model, lambda: model(x))
+    assert_same(limpet.importance(model, [x], whole_batches=True), expected)
+
+
+def test_an_expert_that_never_overflows_is_no_coupling():
+    model = Net(routed(20), w=times())
+    assert gaussian_fisher(model, [column(*SIGNS)] * 2, "w.weight") == pytest.approx(2.5)
+
+
+def test_dropout_left_on_is_no_coupling():
+    model = Net(lambda m, x: nn.functional.dropout(m.w(x), 0.5, training=True), w=times())
+    assert gaussian_fisher(model, [torch.ones(4000, 1)], "w.weight") == pytest.approx(2, rel=0.1)
+
+
+@pytest.mark.parametrize("size", [2, 3, 4, 6])
+def test_as_many_classes_as_examples_is_no_coupling(size):
+    model, x = mlp(size, size), torch.randn(size, size).double()
+    assert_same(limpet.importance(model, [x]), reference.fisher(model, x, None))
+
+
+def test_autocast_that_rounds_a_batch_differently_is_no_coupling():
+    layer = nn.Linear(1, 1)
+    nn.init.constant_(layer.weight, 1 + 2**-7)
+    nn.init.constant_(layer.bias, -12.5)
+
+    def mixed(model, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return model(x.transpose(0, 1)).transpose(0, 1).float(), None
+
+    actual = gaussian_fisher(layer, [torch.full((3, 2, 1), 12.5625)], forward=mixed)
+    assert actual == pytest.approx(2 * 12.5625**2, rel=0.02)

@@ -17,11 +17,14 @@ from limpet.support import progress
 from tests import reference
 from tests.helpers import (
     ESTIMATORS,
+    Net,
     assert_same,
     consolidate,
     data,
+    gaussian_fisher,
     mlp,
     shake,
+    times,
     trained_optimizer,
     value,
 )
@@ -225,3 +228,22 @@ def test_a_model_may_have_a_train_of_its_own(train):
     plain.load_state_dict(model.state_dict())
     assert_same(limpet.importance(model, [x]), reference.fisher(plain, x, y))
     assert model.training
+
+
+def test_a_partly_frozen_encoder_with_padding():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(2, 2, 2, batch_first=True), 2)
+    encoder.layers[0].requires_grad_(False)
+    model = Net(
+        lambda m, x: m.head(m.encoder(x, src_key_padding_mask=(x == 0).all(-1))[:, 0]),
+        encoder=encoder,
+        head=nn.Linear(2, 1),
+    )
+    x = torch.tensor([[[1.0, 2.0], [2.0, 1.0]], [[1.0, 3.0], [0.0, 0.0]]])
+    assert gaussian_fisher(model, [x], "head.bias") == pytest.approx(1)
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_a_frozen_float8_parameter():
+    model = Net(lambda m, x: m.w(x * m.gain.to(x.dtype)), w=times())
+    model.gain = nn.Parameter(torch.tensor([2.0]).to(torch.float8_e4m3fn), requires_grad=False)
+    assert gaussian_fisher(model, [torch.ones(2, 1)], "w.weight") == pytest.approx(4)

@@ -44,9 +44,12 @@ class Cutting:
             self._ragged[form] = ragged
         if reason := self._ragged.get(form) or self._why_ambiguous(batch):
             return self._runner.count(batch, reason, widened=widened)
-        if form in self._tried or self._is_conventional(batch) or count_examples(batch) == 1:
+        is_single = count_examples(batch) == 1  # which cannot show how rows are pooled
+        if self._is_conventional(batch) or (is_single and not is_sequence(batch)):
             return batch
-        self._tried.add(form)
+        if (trial := (form, is_single)) in self._tried:
+            return batch
+        self._tried.add(trial)
         whole = self._try(batch, widened)
         if whole is not None:
             self._ragged[form] = whole.reason
@@ -83,7 +86,9 @@ class Cutting:
         together = self._runner.peek().outputs.shape
         if twice is not None and twice[1:] != together[1:]:  # the examples are on a later axis
             return None
-        return whole if _may_be_pooled(batch, together[0], twice) else None
+        # Slices of time steps, or of each item of a list, leave the outputs' shape alone.
+        is_other_axis = last == twice == together and together[0] > 1
+        return whole if is_other_axis or _may_be_pooled(batch, together[0]) else None
 
     def _shape(self, part: Batch, widened: bool) -> torch.Size | None:
         """Of the outputs, or None if the model fails on a part of a batch."""
@@ -101,12 +106,9 @@ def _may_number_groups(values: Tensor) -> bool:
     return is_index and bool((values.diff() >= 0).all())
 
 
-def _may_be_pooled(batch: Batch, rows: int, part: torch.Size | None) -> bool:
+def _may_be_pooled(batch: Batch, rows: int) -> bool:
     """False for what is more likely a mistake, such as flattened tokens or an unbatched input."""
     size, (first, *others) = count_examples(batch), tensors(batch)
     if not others:  # nothing says which rows belong together, so they must divide evenly
         return first.ndim > 1 and size % max(rows, 1) == 0
-    is_list_of_examples = isinstance(batch, list | tuple) and rows == len(batch)
-    if part is not None and is_list_of_examples:
-        return part[0] == rows
-    return rows <= size or is_list_of_examples
+    return rows <= size or (isinstance(batch, list | tuple) and rows == len(batch))

@@ -119,7 +119,7 @@ def _some(outputs: Tensor) -> Tensor:
 def _gap(actual: Tensor, expected: Tensor) -> float:
     """The largest of any example, relative to that example's outputs."""
     actual, expected = (
-        widen(v).nan_to_num(0, 0, 0).reshape(len(v), -1) for v in (actual, expected)
+        widen(v.detach()).nan_to_num(0, 0, 0).reshape(len(v), -1) for v in (actual, expected)
     )
     return float(((actual - expected).abs().amax(1) / (1 + expected.abs().amax(1))).max())
 
@@ -200,7 +200,7 @@ class _Inquiry:
         comparable = is_same_noise and copies.shape == first.shape
         coupled = comparable and _gap(copies[place][None], first[place][None]) > self.tolerance
         (spread, mean), (other_spread, other_mean) = (
-            torch.std_mean(torch.stack([_some(run()).double() for _ in range(_NOISY_RUNS)]), dim=0)
+            torch.std_mean(torch.stack([widen(_some(run())) for _ in range(_NOISY_RUNS)]), dim=0)
             for run in (self._in_chunk, self._apart)
         )
         beyond_noise = (mean - other_mean).norm() > _DEVIATIONS * spread.hypot(other_spread).norm()

@@ -127,7 +127,7 @@ def training_reaches_more(
     has_cache = sources.stored > trained.stored
     if not gained and not has_cache:
         return False
-    if _agree(prediction.outputs, rehearsed.outputs):
+    if not is_noisy and _agree(prediction.outputs, rehearsed.outputs):
         return True
     # A parameter that only shapes the noise of training, such as a mask token, is no shortcut.
     missed = gained if has_cache or not is_noisy else [n for n in gained if n in attached]

@@ -1,0 +1,71 @@
+"""Each recipe of docs/unusual-models.md gives what plain autograd gives."""
+
+import pytest
+import torch
+
+import limpet
+from tests import recipes, reference
+from tests.helpers import assert_same
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def test_sentence_embeddings():
+    names = recipes.run("Sentence embeddings with in-batch negatives")
+    model, (batch,), scores = names["model"], names["batches"], names["scores"]
+    expected = recipes.softmax_fisher(model, lambda: scores(model, batch)[0])
+    actual = names["penalty"].importance()
+    assert_same(actual, expected, 1e-3)
+    with pytest.raises(ValueError, match="whole_batches=True"):
+        limpet.importance(model, [batch], forward=scores)
+
+
+def test_detr():
+    names = recipes.run("A detector: DETR")
+    model, (batch,) = names["model"], names["batches"]
+    terms = (
+        recipes.squared_gradient(model, model(image[None], labels=[labels]).loss)
+        for image, labels in zip(batch["pixel_values"], batch["labels"], strict=True)
+    )
+    assert_same(names["penalty"].importance(), reference.mean(terms, 2), 1e-3)
+
+
+def test_ctc():
+    names = recipes.run("Speech with CTC")
+    model, (batch,) = names["model"], names["batches"]
+    terms = (
+        recipes.squared_gradient(model, model(**{k: v[[n]] for k, v in batch.items()}).loss)
+        for n in range(3)
+    )
+    expected = reference.mean(terms, 3)
+    assert_same(names["penalty"].importance(), expected, 1e-3)
+
+
+def test_vision_and_language():
+    names = recipes.run("A vision-language model")
+    model, (batch,) = names["model"], names["batches"]
+    assert all(values.any() for values in names["penalty"].importance().values())
+    terms = []
+    for n, patches in enumerate(batch["pixel_values"].split([4, 8])):
+        example = {key: values[[n]] for key, values in batch.items()} | {"pixel_values": patches}
+        terms.append(recipes.squared_gradient(model, 3 * model(**example).loss))
+    actual = limpet.importance(model, [batch], limpet.DiagonalFisher("empirical"))
+    assert_same(actual, reference.mean(terms, 2), 1e-3)
+
+
+def test_graphs():
+    names = recipes.run("A graph network")
+    model, graphs = names["model"], names["batches"].dataset
+
+    def each_alone():
+        return torch.stack([model(graph.x, graph.edge_index).mean(0) for graph in graphs])
+
+    assert_same(names["penalty"].importance(), recipes.softmax_fisher(model, each_alone), 1e-4)
+
+
+def test_a_gaussian_policy():
+    names = recipes.run("A Gaussian policy")
+    states, actual = torch.cat(names["batches"]), names["penalty"].importance()
+    means = reference.fisher(names["model"].mean, states, None, likelihood="gaussian")
+    expected = {f"mean.{name}": values for name, values in means.items()}
+    assert_same(actual, expected | {"log_std": torch.full((2,), 2.0)}, 1e-4)
