@@ -64,6 +64,11 @@ class Predictor:
             prediction = self._predict_mapping(batch)
         elif is_sequence(batch):
             prediction = self._predict_pair(*batch[:2])
+        elif isinstance(batch, Tensor) and batch.layout != torch.strided:
+            raise BadTypeError(
+                "The batch is one sparse tensor, whose rows may be examples or a graph's edges. "
+                f"Pair it with its labels, or say how to run it. {_FORWARD_REMEDY}"
+            )
         else:
             prediction = self._predict_pair(batch)
         if self._losses:
