@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 import limpet
 from tests import recipes, reference
@@ -27,7 +28,11 @@ def test_detr():
         recipes.squared_gradient(model, model(image[None], labels=[labels]).loss)
         for image, labels in zip(batch["pixel_values"], batch["labels"], strict=True)
     )
-    assert_same(names["penalty"].importance(), reference.mean(terms, 2), 1e-3)
+    expected = reference.mean(terms, 2)
+    assert_same(names["penalty"].importance(), expected, 1e-3)
+    singles = [{key: values[n : n + 1] for key, values in batch.items()} for n in range(2)]
+    options = {"estimator": limpet.DiagonalFisher("empirical"), "likelihood": limpet.Loss()}
+    assert_same(limpet.importance(model, singles, **options), expected, 1e-3)
 
 
 def test_ctc():
@@ -51,6 +56,28 @@ def test_vision_and_language():
         terms.append(recipes.squared_gradient(model, 3 * model(**example).loss))
     actual = limpet.importance(model, [batch], limpet.DiagonalFisher("empirical"))
     assert_same(actual, reference.mean(terms, 2), 1e-3)
+
+
+def test_as_many_images_as_texts_but_not_one_each():
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1}
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(
+            image_size=2, patch_size=2, num_hidden_layers=2, **sizes
+        ),
+        text_config=transformers.LlamaConfig(vocab_size=5, num_hidden_layers=1, **sizes),
+        image_token_index=4,
+    )
+    model = transformers.LlavaForConditionalGeneration(config).eval()
+    ids, images = torch.tensor([[4, 4, 1, 2], [0, 1, 2, 3], [1, 4, 3, 1]]), torch.randn(3, 3, 2, 2)
+    batch = {"input_ids": ids, "pixel_values": images, "labels": ids.where(ids < 4, -100)}
+
+    def loss(n):
+        logits = model(input_ids=ids, pixel_values=images).logits[n, :-1]
+        return torch.nn.functional.cross_entropy(logits, batch["labels"][n, 1:], reduction="sum")
+
+    expected = reference.mean((recipes.squared_gradient(model, loss(n)) for n in range(3)), 3)
+    actual = limpet.importance(model, [batch], limpet.DiagonalFisher("empirical"))
+    assert_same(actual, expected, 1e-3)
 
 
 def test_graphs():

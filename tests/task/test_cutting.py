@@ -87,6 +87,24 @@ def test_each_form_gives_the_mean_over_its_examples(form, sizes):
     assert gaussian_fisher(times(), map(make, sizes), **options) == pytest.approx(expected)
 
 
+def test_offsets_that_happen_to_be_as_many_as_the_words():
+    bags, batch = torch.nn.EmbeddingBag(2, 1, mode="sum"), torch.tensor([[0, 0, 1], [0, 2, 3]])
+    options = {"likelihood": Gaussian(), "forward": lambda model, batch: (model(*batch), None)}
+    actual = limpet.importance(bags, [tuple(batch)], **options)
+    assert actual["weight"].flatten().tolist() == pytest.approx([4 / 3, 1 / 3])
+
+
+def test_what_a_model_sets_up_in_its_first_pass_is_set_up_once():
+    def lazily(model, x):
+        if not model.is_hooked:
+            model.is_hooked = bool(model.w.register_forward_hook(lambda *call: 2 * call[2]))
+        return model.w(x)
+
+    model = Net(lazily, w=times(), spare=times(), is_hooked=False)
+    assert gaussian_fisher(model, [column(1, 1, 1)], "w.weight") == pytest.approx(4)
+    assert model(column(1)).item() == 2
+
+
 def test_a_model_that_takes_the_object_needs_no_forward():
     model = Net(lambda m, record: m.w(record.x), w=times())
     assert gaussian_fisher(model, [Record(column(1, 2, 3))], "w.weight") == pytest.approx(14 / 3)

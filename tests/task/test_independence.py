@@ -74,6 +74,11 @@ def capacity(model, x):
     return model.w(x) * (torch.arange(len(x)) < 4)[:, None]
 
 
+def first_three(model, x):
+    served = torch.where(x[:, 0] > 0)[0][:3]
+    return torch.zeros_like(x).index_add(0, served, model.w(x[served]))
+
+
 def routed(most):
     """Two experts, w · x and 2 w · x, each of which takes at most `most` examples."""
 
@@ -90,6 +95,12 @@ ON_PURPOSE = {
     "capacity": (capacity, [column(*[1] * 12)], 4 / 12),
     "capacity in a later batch": (capacity, [column(1, 1, 1), column(*[1] * 9)], 7 / 12),
     "one expert overflows late": (routed(3), [column(*SIGNS[:6]), column(*[1] * 4, -1)], 28 / 11),
+    "a capacity by slicing": (first_three, [column(1, -1, 1, -1), column(1, 1, 1, 1)], 5 / 8),
+    "the batch's largest, late": (
+        lambda m, x: m.w(x) / x.max().clamp_min(1),
+        [column(1, 1, 1), column(2, 2, 4)],
+        4.5 / 6,
+    ),
     "scores against the batch": (lambda m, x: m.w(x) @ x.T, [column(*[1] * 6)], 6),
     "behind noise": (
         lambda m, x: m.w(x - x.mean()) + torch.randn_like(x),

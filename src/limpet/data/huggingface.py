@@ -93,3 +93,15 @@ def is_text(batch: Any) -> bool:
         and isinstance(batch.get("input_ids"), Tensor)
         and batch.keys() <= _TEXT_KEYS
     )
+
+
+def why_images_are_ragged(model: nn.Module, batch: Any) -> str | None:
+    """Three texts may come with three images, of which the first has two and the second none."""
+    if not isinstance(batch, Mapping) or not {"input_ids", "pixel_values"} <= batch.keys():
+        return None
+    configs = (getattr(module, "config", None) for module in model.modules())
+    tokens = (getattr(config, "image_token_id", None) for config in configs)
+    token = next((token for token in tokens if token is not None), None)
+    if token is None or len((batch["input_ids"] == token).sum(-1).unique()) == 1:
+        return None
+    return "its texts have different numbers of image tokens"

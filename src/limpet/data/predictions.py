@@ -72,6 +72,7 @@ class Predictor:
         else:
             prediction = self._predict_pair(batch)
         if self._losses:
+            examples = examples or (1 if _is_single(batch) else None)
             prediction = _as_losses(prediction, examples, by_convention=self._forward is None)
         inputs = batch[0] if is_sequence(batch) else batch
         if isinstance(inputs, Mapping):
@@ -175,6 +176,12 @@ def _prediction(outputs: Any, targets: Any = None, mask: Any = None) -> Predicti
     if isinstance(outputs, Tensor):
         return Prediction(outputs, targets, mask)
     return Prediction(summary_of(outputs), targets, mask, distribution=outputs)
+
+
+def _is_single(batch: Batch) -> bool:
+    """One image with its ragged boxes, say, whose loss is then that example's own."""
+    values = batch.values() if isinstance(batch, Mapping) else ()
+    return {len(value) for value in values if isinstance(value, Tensor) and value.ndim} == {1}
 
 
 def _as_losses(prediction: Prediction, examples: int | None, *, by_convention: bool) -> Prediction:

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 # With this flag, evaluation mode makes a 4-bit layer of bitsandbytes repack its weight for good.
 _REPACKS = "support_avx512bf16_for_cpu"
+_CONTAINERS = (dict, OrderedDict, list, set)
 
 
 @contextmanager
@@ -32,9 +34,9 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def kept_attributes(model: nn.Module) -> Iterator[None]:
-    """Each module gets back its attributes and what its lists and dictionaries held, as caches."""
+    """Each module gets back its attributes, with the caches and hooks in its containers."""
     containers: list[Any] = [vars(module) for module in model.modules()]
-    containers += [v for own in containers for v in own.values() if type(v) in (dict, list, set)]
+    containers += [v for own in containers for v in own.values() if type(v) in _CONTAINERS]
     copies = [container.copy() for container in containers]
     try:
         yield

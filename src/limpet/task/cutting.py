@@ -27,6 +27,8 @@ class Cutting:
     """The first batch of each form is tried. Once one is ragged, all of that form are."""
 
     def __init__(self, runner: Runner, *, whole_batches: bool) -> None:
+        self.skimming = False
+        """Few of the examples will be measured, so a trial needs no graph."""
         self._runner = runner
         self._whole_batches = whole_batches
         self._tried: set[Hashable] = set()
@@ -40,7 +42,8 @@ class Cutting:
         if self._whole_batches:
             return self._runner.count(batch, "`whole_batches` is set", widened=widened)
         form = form_of(batch)
-        if ragged := why_ragged(batch):
+        model = self._runner.model
+        if ragged := why_ragged(batch) or huggingface.why_images_are_ragged(model, batch):
             self._ragged[form] = ragged
         if reason := self._ragged.get(form) or self._why_ambiguous(batch):
             return self._runner.count(batch, reason, widened=widened)
@@ -78,8 +81,8 @@ class Cutting:
             return None
         twice = self._shape(take(batch, torch.zeros(2, dtype=torch.long)), widened)
         # Two graphs give two rows from one node too. Other faults are left to later checks.
-        if twice is not None and twice[:1] in ((), (2,)):
-            is_pooled = last is not None and len(last) == len(twice) and last[:1] > (1,)
+        if last is not None and twice is not None and twice[:1] in ((), (2,)):
+            is_pooled = len(last) == len(twice) and last[:1] > (1,)
             if not is_pooled:
                 return None
         whole = self._runner.count(batch, _OTHER_ROWS, widened=widened)
@@ -93,7 +96,7 @@ class Cutting:
     def _shape(self, part: Batch, widened: bool) -> torch.Size | None:
         """Of the outputs, or None if the model fails on a part of a batch."""
         try:
-            return self._runner.glance(part, widened=widened)
+            return self._runner.glance(part, widened=widened, graph=not self.skimming)
         except (LimpetError, torch.OutOfMemoryError):
             raise
         except Exception:

@@ -103,8 +103,10 @@ class Task:
         if max_examples is None:
             return self
         reservoir = Reservoir(max_examples, self.generator)
+        self._cutting.skimming = True
         for batch, _ in self.batches():
             reservoir.offer(batch)
+        self._cutting.skimming = False
         return replace(self, source=reservoir.batches(self.processes), one_shot=False)
 
     def total(self, sums: Mapping[Key, Tensor]) -> dict[Key, Tensor]:

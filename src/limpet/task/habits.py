@@ -10,7 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 # A capacity needs a choice, a ranking or a count.
 _ROUTING = {"argmax", "argsort", "argwhere", "bincount", "kthvalue", "nonzero", "one_hot", "sort"}
-_ROUTING |= {"topk", "tolist"}
+_ROUTING |= {"masked_select", "topk", "tolist", "unique"}
+_REDUCTIONS = {"amax", "amin", "max", "mean", "median", "min", "std", "sum", "var"}
 # Of these, only the first argument's values matter; and of the next, none.
 _FIRST_ONLY = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 _SHAPE_ONLY = {"empty_like", "full_like", "ones_like", "rand_like", "randn_like", "zeros_like"}
@@ -37,27 +38,30 @@ class Habits(TorchFunctionMode):
     def __init__(self, model: nn.Module, inputs: Iterable[Tensor] = ()) -> None:
         super().__init__()
         self.routes = False
-        """The data may decide where rows go, as in a mixture of experts."""
+        """The data may decide where rows go, as in a mixture of experts, or they are pooled."""
         self.dtypes: set[torch.dtype] = set()
         self.differentiates = False
         """The forward pass calls `torch.autograd.grad`."""
         parameters = dict(model.named_parameters())
         self._names = list(parameters)
-        self._bits: dict[int, _Bits] = {id(t): (0, 0) for t in (*inputs, *model.buffers())}
+        self._bits: dict[int, _Bits] = {id(buffer): (0, 0) for buffer in model.buffers()}
+        self._input, self._pooled = 1 << len(parameters), 2 << len(parameters)
+        self._bits |= {id(tensor): (self._input, 0) for tensor in inputs}
         self._bits |= {id(p): (1 << bit, 0) for bit, p in enumerate(parameters.values())}
         self._trainable = sum(p.requires_grad << bit for bit, p in enumerate(parameters.values()))
-        self._next_bit = len(parameters)
+        self._next_bit = len(parameters) + 2
         self._stored: list[Tensor] = []
 
     def sources(self, outputs: Iterable[Tensor]) -> Sources:
         """To be asked once, after the pass."""
         every, detached = self._joined(outputs)
         self._bits, self._stored = {}, []
+        self.routes |= bool(every & self._pooled)
 
         def named(bits: int) -> frozenset[str]:
             return frozenset(name for bit, name in enumerate(self._names) if bits >> bit & 1)
 
-        stored = (every >> len(self._names)).bit_count()
+        stored = (every >> len(self._names) + 2).bit_count()
         return Sources(named(every), named(detached & self._trainable), stored)
 
     def __torch_function__(
@@ -65,7 +69,7 @@ class Habits(TorchFunctionMode):
     ) -> Any:
         result = func(*args, **kwargs) if kwargs else func(*args)
         name = getattr(func, "__name__", "")
-        if name in _ROUTING or (name == "cumsum" and _counts_rows(*args, **kwargs or {})):
+        if name in _ROUTING or (name in _MAY_ROUTE and _MAY_ROUTE[name](*args, **kwargs or {})):
             self.routes = True
         if name == "__setitem__":
             self._note(args[:1], args, written=True)
@@ -77,7 +81,14 @@ class Habits(TorchFunctionMode):
                 read = (*args, *kwargs.values()) if kwargs else args
             written = bool(args) and result is args[0]
             self._note((result,) if isinstance(result, Tensor) else result, read, written=written)
+            if name in _REDUCTIONS and args and _reduces_rows(*args, **kwargs or {}):
+                self._note_pooling(result if isinstance(result, Tensor) else result[0])
         return result
+
+    def _note_pooling(self, result: Tensor) -> None:
+        every, detached = self._bits[id(result)]
+        if every & self._input:
+            self._bits[id(result)] = every | self._pooled, detached
 
     def _note(self, results: Iterable[Any], read: Iterable[Any], *, written: bool) -> None:
         every, detached = self._joined(_among(read))
@@ -121,3 +132,19 @@ def _among(values: Iterable[Any]) -> Iterator[Tensor]:
 def _counts_rows(input: Tensor, dim: int = 0, **_: Any) -> bool:
     """Counting along a sequence, as positions are found, stays within an example."""
     return input.ndim < 2 or dim not in (-1, input.ndim - 1)
+
+
+def _reduces_rows(_: Any, dim: Any = None, *more: Any, axis: Any = None, **options: Any) -> bool:
+    dim = axis if dim is None else dim
+    return not isinstance(dim, Tensor) and (not dim or (isinstance(dim, tuple | list) and 0 in dim))
+
+
+def _picks_by_mask(_: Tensor, index: Any) -> bool:
+    return any(each.dtype == torch.bool for each in _among([index]))
+
+
+_MAY_ROUTE: dict[str, Callable[..., bool]] = {
+    "cumsum": _counts_rows,
+    "where": lambda *args, **kwargs: len(args) + len(kwargs) == 1,
+    "__getitem__": _picks_by_mask,
+}

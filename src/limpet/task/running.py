@@ -10,7 +10,6 @@ from torch import nn
 from limpet.data.batches import Batch, Whole, count_examples, take
 from limpet.data.nesting import tensors, to_device
 from limpet.data.predictions import Forward, Prediction, Predictor, check_prediction
-from limpet.support.modes import kept_attributes
 from limpet.task.habits import Habits, Sources
 from limpet.task.rehearsal import as_in_training, training_reaches_more
 
@@ -60,16 +59,14 @@ class Runner:
             return self.run(batch, examples, widened=widened)
         return prediction
 
-    def glance(self, batch: Batch, *, widened: bool) -> torch.Size:
-        """The shape of the outputs, from a run that leaves no graph and fills no cache."""
-
-        def shape() -> torch.Size:
-            with self._lent(batch, widened) as moved, kept_attributes(self.model):
-                return self._predictor(moved, count_examples(batch)).outputs.shape
-
-        with suppress(RuntimeError), self.aside():  # the forward pass may need a graph of its own
-            return shape()
-        return shape()
+    def glance(self, batch: Batch, *, widened: bool, graph: bool) -> torch.Size:
+        """The shape of the outputs. Only a run with a graph fills a model's caches soundly."""
+        examples = count_examples(batch)
+        if not graph:
+            # The forward pass may need a graph of its own.
+            with suppress(RuntimeError), self.aside(), self._lent(batch, widened) as moved:
+                return self._predictor(moved, examples).outputs.shape
+        return self.run(batch, examples, widened=widened).outputs.shape
 
     @contextmanager
     def _lent(self, batch: Batch, widened: bool) -> Iterator[Batch]:
