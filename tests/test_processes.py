@@ -62,10 +62,9 @@ def failures(rank, group):
         return [(x, y)]
 
     def sharded(model, optimizer, x, y):
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import FullyShardedDataParallel
 
-        fully_shard(model, mesh=distributed.init_device_mesh("cpu", (2,)))
-        model(x)  # after which the root's parameters look whole
+        model[0] = FullyShardedDataParallel(model[0], device_id=torch.device("cpu"))
         return [(x, y)]
 
     return {

@@ -14,9 +14,8 @@ from limpet.data.batches import Batch
 from limpet.data.predictions import Forward
 from limpet.errors import BadValueError, MismatchError, UnsupportedError
 from limpet.estimators.base import Estimator
-from limpet.estimators.calibration import calibrated
 from limpet.estimators.diagonal_fisher import DiagonalFisher
-from limpet.estimators.measuring import measure
+from limpet.estimators.measuring import measure_model
 from limpet.likelihoods import Likelihood
 from limpet.state.anchoring import way_back, with_task
 from limpet.state.description import describe
@@ -26,15 +25,16 @@ from limpet.state.importances import given_anchors, given_curvature
 from limpet.state.matching import Matching
 from limpet.state.preconditioning import Damping
 from limpet.state.settings import Settings
+from limpet.state.shards import joined
 from limpet.state.state import State
 from limpet.state.watching import Watch
 from limpet.support.arguments import check_number
 from limpet.support.precision import wide_dtype
 from limpet.support.processes import Processes
-from limpet.task import Task, open_task
 from limpet.terms import Curvature
 from limpet.weights.adapters import Adapted, FindAdapters, adapted_weights, names_to_hold
 from limpet.weights.parameters import require_module, select
+from limpet.weights.sharding import Sharding, at_rest, processes_of, spread_like
 
 _LOAD_REMEDY = "Load it onto the model that it was saved for, and `release` {name!r} there."
 
@@ -179,6 +179,7 @@ class Penalty:
         generator: torch.Generator | None = None,
         group: Any = None,
         whole_batches: bool = False,
+        gather: str = "auto",
     ) -> None:
         """Measure a finished task's curvature at the present weights, and start holding them.
 
@@ -198,16 +199,20 @@ class Penalty:
             generator: The source of random subsets, sampled labels and starting vectors.
             group: A `torch.distributed` process group. Each of its processes passes its own shard,
                 which may be empty, and all end with the state of the whole data. If one fails, all
-                raise. Without it, the call talks to no other process.
+                raise. Without it, the call talks to no other process, unless `fully_shard` has
+                spread the model over some: then those are the group.
             whole_batches: Never cut a batch, so that its examples may be coupled, as they are by
                 in-batch negatives or an expert's capacity.
+            gather: How much of a sharded model is whole while it is measured: the `"model"`, or
+                `"units"` one at a time, in a pass over the data each. `"auto"` takes what fits.
         """
         self._consolidate(
-            partial(measure, self.estimator),
+            self.estimator,
             # Scaling the true Fisher to an estimate of its own trace would only add noise.
             self._settings.calibrate and self.estimator != DiagonalFisher(),
             batches,
-            Processes(group),
+            processes_of(self._model, group),
+            gather=gather,
             likelihood=likelihood,
             forward=forward,
             optimizer=optimizer,
@@ -237,18 +242,16 @@ class Penalty:
                 "With calibrate=True, `add` needs the task's data to measure the Fisher's trace. "
                 "Pass `batches=`."
             )
-        matching = self._current()
-        with torch.inference_mode(False):
-            curvature = given_curvature(self._model, importances, matching.selection)
+        processes = processes_of(self._model)
+        with at_rest(self._model), processes.all_or_none(), torch.inference_mode(False):
+            curvature = given_curvature(self._model, importances, self._current().selection)
             if anchors is not None:
                 anchors = given_anchors(self._model, anchors, curvature.names)
-        if not self._settings.calibrate:
-            return self._replace(with_task(matching, self._settings, curvature, given=anchors))
         return self._consolidate(
-            lambda _: curvature,
-            True,
+            curvature,
+            self._settings.calibrate,
             batches,
-            Processes(),
+            processes,
             anchors,
             likelihood=likelihood,
             forward=forward,
@@ -258,9 +261,10 @@ class Penalty:
         )
 
     def importance(self) -> dict[str, Tensor]:
-        """A copy of the accumulated curvature's diagonal, by parameter name."""
+        """A copy of the accumulated curvature's diagonal by parameter name, sharded as that is."""
         matching = self._current()
-        return matching.state.importance(matching.weights)
+        parts = matching.state.importance(matching.weights)
+        return {name: spread_like(matching.parameters[name], part) for name, part in parts.items()}
 
     def shares(self) -> dict[str, float]:
         """The penalty's value by parameter name: where the change hurts.
@@ -278,7 +282,7 @@ class Penalty:
     def release(self, names: Iterable[str]) -> None:
         """Forget what is held for these parameters. A later task may hold them anew."""
         listed = [names] if isinstance(names, str) else list(names)
-        with torch.inference_mode(False):
+        with at_rest(self._model), torch.inference_mode(False):
             matching = self._matching.without(listed, anchors=self._settings.anchors)
         self._watch.overlook(self._matching.state.shapes.keys() - matching.state.shapes.keys())
         self._matching = matching
@@ -288,17 +292,30 @@ class Penalty:
         return describe(self._settings, self._matching.state, self._strength)
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the state: tensors and one string, so `torch.load(weights_only=True)` works."""
+        """A copy of the state: tensors and one string, so `torch.load(weights_only=True)` works.
+
+        On a sharded model every process calls it, and each gets the whole state.
+        """
+        processes_of(self._model).require_all("penalty.state_dict")
         return _copied(self._encoded())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace the state with one from `state_dict`, on the terms of `load`."""
-        with torch.inference_mode(False):
-            self._load(_copied(state) if isinstance(state, Mapping) else state, "The state")
+        is_kept = isinstance(state, Mapping) and Sharding.of(self._model) is None
+        self._load(lambda: _copied(state) if is_kept else state, "The state")
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the state and settings as safetensors. An old file stays whole until replaced."""
-        write_state(self._encoded(), Path(path))
+        """Write the state and settings as safetensors. An old file stays whole until replaced.
+
+        On a sharded model every process calls it with the same path, and the first writes it all.
+        """
+        processes = processes_of(self._model)
+        processes.require_all("penalty.save")
+        with processes.all_or_none():
+            processes.require_same({"the path": os.fspath(path)}, "One file holds every shard.")
+            encoded = self._encoded(to=processes.first)
+            if processes.rank == 0:
+                write_state(encoded, Path(path))
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Replace the state with a saved one, keeping this penalty's strength.
@@ -306,15 +323,19 @@ class Penalty:
         A file is refused, and the penalty left as it was, if it is damaged, does not fit the model,
         or has settings that give its curvature another meaning.
         """
-        with torch.inference_mode(False):
-            self._load(read_state(Path(path)), f"The file {path}")
+        is_cut = Sharding.of(self._model) is not None  # which copies what this process keeps
+        self._load(partial(read_state, Path(path), mapped=is_cut), f"The file {path}")
 
     def __repr__(self) -> str:
         return f"Penalty({self.estimator!r}, strength={self._strength:g}, tasks={self.tasks})"
 
     def _current(self) -> Matching:
-        self._matching = self._matching.current()
-        return self._matching
+        with at_rest(self._model):
+            matching = self._matching.current()
+            if matching.state.shards and not self._matching.state.shards:
+                self._watch.start(matching)  # `fully_shard` has replaced the parameters
+        self._matching = matching
+        return matching
 
     def _replace(self, matching: Matching) -> None:
         self._matching = matching
@@ -322,62 +343,78 @@ class Penalty:
 
     def _looked_over(self) -> tuple[Matching, Adapted]:
         """What a step works on, after a look at all that could make its result wrong."""
-        matching = self._current()
-        held = matching.state.held
-        adapted = adapted_weights(self._model, self._settings.adapters) if held else {}
-        matching.bases.check()
-        self._watch.look(matching, adapted)
+        with at_rest(self._model):
+            matching = self._current()
+            held = matching.state.held
+            adapted = adapted_weights(self._model, self._settings.adapters) if held else {}
+            matching.bases.check()
+            self._watch.look(matching, adapted)
         return matching, adapted
 
     def _way_back(self) -> list[tuple[Tensor, Tensor]]:
         """For `Budget`: the parameters that move what is held, with their values at the anchors."""
-        return way_back(*self._looked_over())
+        with at_rest(self._model):
+            return way_back(*self._looked_over())
 
     def _consolidate(
         self,
-        measure_task: Callable[[Task], Curvature],
+        recipe: Estimator | Curvature,
         calibrate: bool,
         batches: Iterable[Batch] | None,
         processes: Processes,
         anchors: Mapping[str, Tensor] | None = None,
         **options: Any,
     ) -> None:
-        with processes.all_or_none():
-            processes.require_same(
-                self._settings.meaning() | {"the number of tasks": self.tasks},
-                "Create, consolidate and load the penalty alike in each.",
-            )
-            names = self._current().selection
-            if names is None and self._settings.adapters is not None:
-                names = names_to_hold(self._model, self._settings.adapters)
-            parameters = select(self._model, names)
-            with open_task(self._model, parameters, batches, processes, **options) as task:
-                curvature = calibrated(measure_task, task) if calibrate else measure_task(task)
-                frozen = task.frozen_in_use()
-            matching = with_task(
-                self._current(), self._settings, curvature, given=anchors, frozen=frozen
-            )
-        self._replace(matching)
+        model = self._model
+        with at_rest(model):
+            with processes.all_or_none():
+                processes.require_same(
+                    self._settings.meaning() | {"the number of tasks": self.tasks},
+                    "Create, consolidate and load the penalty alike in each.",
+                )
+                names = self._current().selection
+                if isinstance(recipe, Curvature) and not calibrate:
+                    curvature, frozen = recipe, list[str]()
+                else:
+                    if names is None and self._settings.adapters is not None:
+                        names = names_to_hold(model, self._settings.adapters)
+                    options["calibrate"] = calibrate
+                    curvature, frozen = measure_model(
+                        model, select(model, names), recipe, batches, processes, **options
+                    )
+                processes.agree()
+                matching = with_task(
+                    self._current(), self._settings, curvature, given=anchors, frozen=frozen
+                )
+            self._replace(matching)
 
-    def _encoded(self) -> dict[str, Any]:
+    def _encoded(self, to: int | None = None) -> dict[str, Any]:
+        """With `to`, a sharded state is joined and encoded in the process of that rank alone."""
         notes = {
             "version": limpet.__version__,
             "strength": self._strength,
             "estimator": repr(self.estimator),
         }
-        return encode(Saved(self._matching.renumbered().state, self._settings.meaning()), notes)
+        with at_rest(self._model):
+            state = joined(self._matching.renumbered().state, to=to)
+        return {} if state.shards else encode(Saved(state, self._settings.meaning()), notes)
 
-    def _load(self, encoded: Any, source: str) -> None:
-        state = decode(encoded, source, self._settings.meaning()).state
-        selection = self._matching.selection
-        if selection is not None and (left_out := [n for n in state.shapes if n not in selection]):
-            raise MismatchError(
-                f"{source} holds {left_out[0]!r}, which this penalty's `parameters` leave out. "
-                "Include it, and `release` it after loading if it is not wanted."
-            )
-        matching = Matching(self._model, state, selection).current(_LOAD_REMEDY)
-        matching.bases.check(whole=True)
-        self._replace(matching)
+    def _load(self, read: Callable[[], Any], source: str) -> None:
+        processes, selection = processes_of(self._model), self._matching.selection
+        with at_rest(self._model), torch.inference_mode(False):
+            with processes.all_or_none():
+                state = decode(read(), source, self._settings.meaning()).state
+                if left_out := [
+                    n for n in state.shapes if selection is not None and n not in selection
+                ]:
+                    raise MismatchError(
+                        f"{source} holds {left_out[0]!r}, which this penalty's `parameters` leave "
+                        "out. Include it, and `release` it after loading if it is not wanted."
+                    )
+                processes.require_same({"the loaded tasks": state.history}, "Give each the same.")
+                matching = Matching(self._model, state, selection).current(_LOAD_REMEDY)
+                matching.bases.check(whole=True)
+            self._replace(matching)
 
 
 def _copied(state: Mapping[str, Any]) -> dict[str, Any]:

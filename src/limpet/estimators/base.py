@@ -25,6 +25,11 @@ class Estimator(ABC):
         """Whether it needs the optimizer's momentum, which frozen weights do not have."""
         return False
 
+    @property
+    def separable(self) -> bool:
+        """Whether layers can be measured apart, so that a sharded model need never be whole."""
+        return False
+
     def meaning(self) -> dict[str, Any]:
         """The settings that a saved penalty must share with the one that loads it."""
         return {}

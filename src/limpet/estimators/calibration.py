@@ -45,6 +45,13 @@ def _truest_kind(task: Task, batch: Batch) -> str:
 
 def calibrated(measure: Callable[[Task], Curvature], task: Task) -> Curvature:
     """What `measure` returns, scaled so that its trace is the Fisher's."""
+    curvature, trace, kind = beside_fisher(measure, task)
+    own, wanted = task.processes.gather((curvature.trace(), trace))[0]
+    return scaled_to_fisher(curvature, own, wanted, kind)
+
+
+def beside_fisher(measure: Callable[[Task], Curvature], task: Task) -> tuple[Curvature, float, str]:
+    """What `measure` returns, the Fisher's trace, and the kind of Fisher that gave it."""
     # Its own random stream, so that calibrating changes nothing but the scale.
     generator = torch.Generator().manual_seed(task.generator.initial_seed() + 1)
     reservoir = Reservoir(EXAMPLES, generator, by_batch=True)
@@ -57,8 +64,10 @@ def calibrated(measure: Callable[[Task], Curvature], task: Task) -> Curvature:
     subset = replace(task, source=batches, generator=generator)
     kinds = task.processes.gather(_truest_kind(subset, batches[0]) if batches else "exact")
     kind = max(kinds, key=Distribution.kinds.index)
-    fisher = DiagonalFisher(kind).estimate(subset)
-    own, wanted = task.processes.gather((curvature.trace(), fisher.trace()))[0]
+    return curvature, DiagonalFisher(kind).estimate(subset).trace(), kind
+
+
+def scaled_to_fisher(curvature: Curvature, own: float, wanted: float, kind: str) -> Curvature:
     if not (own > 0 and 0 < wanted < float("inf")):
         raise DegenerateError(
             f"The curvature cannot be calibrated: its trace is {own:g} and the Fisher's is "

@@ -48,6 +48,10 @@ class DiagonalFisher(Estimator):
         check_choice("reduction", self.reduction, ["mean", "sum"])
         self._check_counts("max_examples", "batch_size")
 
+    @property
+    def separable(self) -> bool:
+        return True
+
     def estimate(self, task: Task) -> Curvature:
         task = task.subset(self.max_examples)
         sums = DiagonalSums(task.parameters)

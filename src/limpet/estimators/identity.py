@@ -22,6 +22,10 @@ class Identity(Estimator):
     networks", 2017.
     """
 
+    @property
+    def separable(self) -> bool:
+        return True
+
     def estimate(self, task: Task) -> Curvature:
         ones = {
             name: torch.ones(parameter.shape, dtype=wide_dtype(parameter), device=parameter.device)

@@ -57,6 +57,10 @@ class KroneckerFisher(Estimator):
         if self.rank is not None:
             self._check_counts("rank")
 
+    @property
+    def separable(self) -> bool:
+        return True
+
     def estimate(self, task: Task) -> Curvature:
         task = task.subset(self.max_examples)
         sums = KroneckerSums(task.parameters, self.rank)

@@ -11,14 +11,20 @@ from torch import Tensor, nn
 from limpet.data.batches import Batch
 from limpet.data.predictions import Forward
 from limpet.estimators.base import Estimator, require_estimator
+from limpet.estimators.calibration import calibrated
 from limpet.estimators.diagonal_fisher import DiagonalFisher
 from limpet.estimators.soundness import sound
+from limpet.estimators.stages import measure_in_stages, plan_stages
 from limpet.likelihoods import Likelihood
+from limpet.support.arguments import check_choice
 from limpet.support.precision import wide_dtype
 from limpet.support.processes import Processes
 from limpet.task import Task, cut_off_error, open_task
 from limpet.terms import Curvature
+from limpet.weights.gathering import GATHER_CHOICES
 from limpet.weights.parameters import require_module, select
+from limpet.weights.quantised import outline
+from limpet.weights.sharding import Sharding, at_rest, local, processes_of, spread_like
 
 _EXACT = DiagonalFisher()
 
@@ -35,11 +41,13 @@ def importance(
     generator: torch.Generator | None = None,
     group: Any = None,
     whole_batches: bool = False,
+    gather: str = "auto",
 ) -> dict[str, Tensor]:
     """The diagonal of a task's curvature, by parameter name: for pruning, merging or plotting.
 
     By default it is the exact Fisher, `mean over x of Σ_y p(y | x) (∇ log p(y | x))²`. `parameters`
-    is as in `Penalty`, and the other keywords are as in `Penalty.consolidate`.
+    is as in `Penalty`, and the other keywords are as in `Penalty.consolidate`. The values of a
+    sharded model are sharded like its weights.
 
     Example:
         >>> coin = torch.nn.Linear(1, 2, bias=False)
@@ -52,34 +60,75 @@ def importance(
     """
     require_module(model)
     require_estimator(estimator)
-    processes = Processes(group)
-    with processes.all_or_none():
+    processes = processes_of(model, group)
+    with at_rest(model), processes.all_or_none():
         selected = select(model, parameters)
-        with open_task(
+        curvature, _ = measure_model(
             model,
             selected,
+            estimator,
             batches,
             processes,
+            gather=gather,
             likelihood=likelihood,
             forward=forward,
             optimizer=optimizer,
             generator=generator,
             whole_batches=whole_batches,
-        ) as task:
-            diagonal = measure(estimator, task).diagonal()
-            return {
-                name: diagonal[name]
-                if name in diagonal
-                else torch.zeros_like(value, dtype=wide_dtype(value))
-                for name, value in task.parameters.items()
-            }
+        )
+        with torch.inference_mode(False):
+            diagonal = curvature.diagonal()
+            for name in selected.keys() - diagonal.keys():
+                weight = outline(local(selected[name]))
+                diagonal[name] = torch.zeros_like(weight, dtype=wide_dtype(weight))
+            return {name: spread_like(value, diagonal[name]) for name, value in selected.items()}
 
 
-def measure(estimator: Estimator, task: Task) -> Curvature:
+def measure_model(
+    model: nn.Module,
+    parameters: dict[str, Tensor],
+    recipe: Estimator | Curvature,
+    batches: Iterable[Batch] | None,
+    processes: Processes,
+    *,
+    calibrate: bool = False,
+    gather: str = "auto",
+    **options: Any,
+) -> tuple[Curvature, list[str]]:
+    """The curvature, or this process's part of it, and the frozen parameters that are in use."""
+    check_choice("gather", gather, GATHER_CHOICES)
+    estimator = recipe if isinstance(recipe, Estimator) else None
+    sharding = Sharding.of(model)
+
+    def measure_task(task: Task) -> Curvature:
+        if isinstance(recipe, Curvature):
+            return recipe
+        return measure(recipe, task, may_be_unused=sharding is not None)
+
+    if sharding is None:
+        with open_task(model, parameters, batches, processes, **options) as task:
+            curvature = calibrated(measure_task, task) if calibrate else measure_task(task)
+            return curvature, task.frozen_in_use()
+    if estimator is None or not estimator.reads_momentum:
+        options["optimizer"] = None  # or its state would be gathered
+    return measure_in_stages(
+        model,
+        sharding,
+        plan_stages(sharding, parameters, estimator, gather, processes),
+        parameters,
+        recipe if isinstance(recipe, Curvature) else measure_task,
+        batches,
+        processes,
+        calibrate=calibrate,
+        **options,
+    )
+
+
+def measure(estimator: Estimator, task: Task, *, may_be_unused: bool = False) -> Curvature:
     """The estimator's curvature, known to be sound, with a treatment for every parameter."""
     task.processes.require_same({"the estimator": estimator.describe()}, "Give each the same one.")
     curvature = sound(estimator.estimate(task), task.parameters, type(estimator).__name__)
-    if not curvature.terms:
+    if not (curvature.terms or may_be_unused):
         raise cut_off_error()
     tags, held = {}, set()
     for term in curvature.terms:

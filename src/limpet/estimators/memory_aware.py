@@ -29,6 +29,10 @@ class MemoryAware(Estimator):
     def __post_init__(self) -> None:
         self._check_counts("max_examples")
 
+    @property
+    def separable(self) -> bool:
+        return True
+
     def estimate(self, task: Task) -> Curvature:
         task = replace(task.subset(self.max_examples), likelihood=_AnyOutputs(task.likelihood))
         sums = DiagonalSums(task.parameters, power=1)

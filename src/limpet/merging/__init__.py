@@ -21,6 +21,7 @@ from limpet.support.arguments import check_number
 from limpet.support.precision import autocast_off
 from limpet.support.tensors import all_finite
 from limpet.weights.parameters import require_module, select
+from limpet.weights.sharding import refuse_any_sharding
 
 
 def merge(
@@ -64,6 +65,7 @@ def merge(
     Reference: Matena and Raffel, "Merging models with Fisher-weighted averaging", 2022.
     """
     require_module(model)
+    refuse_any_sharding(model, "Merge into a whole copy of it: saved penalties load on any.")
     sources = _listed("penalties", penalties)
     if not sources:
         raise BadValueError("`penalties` is empty. Give a Penalty or a file for each expert.")

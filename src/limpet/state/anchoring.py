@@ -1,6 +1,7 @@
 """Taking a finished task's anchors from the model, and finding the way back to them."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,12 +9,14 @@ from torch import Tensor
 from limpet.errors import NotFiniteError
 from limpet.state.matching import Matching
 from limpet.state.settings import Settings
+from limpet.state.shards import with_moved_adapters, with_whole_factors
 from limpet.support.tensors import all_finite
 from limpet.terms import Curvature, Term
 from limpet.weights.adapters import Adapted, adapted_weights
 from limpet.weights.anchors import Anchor
 from limpet.weights.parameters import named_parameters, values_of
 from limpet.weights.quantised import is_quantised, outline
+from limpet.weights.sharding import Sharding, local, part_for
 
 
 def with_task(
@@ -31,6 +34,12 @@ def with_task(
     parameters = named_parameters(model) | matching.parameters
     names = {parameter: name for name, parameter in parameters.items()}
     adapted = adapted_weights(model, settings.adapters)
+    shards = {}
+    if (sharding := Sharding.of(model)) is not None:
+        shards = {name: sharding.shard(parameter) for name, parameter in parameters.items()}
+        with torch.inference_mode(False):
+            adapted, originals = with_whole_factors(adapted, sharding)
+        names |= {whole: names[factor] for whole, factor in originals.items()}
 
     def anchor_of(name: str, term: Term) -> Anchor:
         parameter = parameters[name]
@@ -40,11 +49,13 @@ def with_task(
         copy = not is_quantised(parameter) and (term.copies_base or not frozen_base)
         anchor = Anchor.at(values_of(model, name), adapted.get(parameter, ()), names, copy=copy)
         _require_finite(name, anchor.tensors)
+        if shards:
+            return with_moved_adapters(anchor, name, shards[name], shards[name].cut_out)
         return anchor
 
     with torch.inference_mode(False), torch.no_grad():
-        weights = {name: outline(parameter) for name, parameter in parameters.items()}
-        state = matching.state.after(
+        weights = {name: outline(local(parameter)) for name, parameter in parameters.items()}
+        state = replace(matching.state, shards=shards).after(
             curvature,
             weights,
             anchor_of,
@@ -64,7 +75,10 @@ def _require_finite(name: str, tensors: Iterable[Tensor]) -> None:
 
 
 def way_back(matching: Matching, adapted: Adapted) -> list[tuple[Tensor, Tensor]]:
-    """Each trainable parameter that moves a held weight, with its value at the latest anchor."""
+    """Each trainable parameter that moves a held weight, with its value at the latest anchor.
+
+    Of a sharded parameter, both are this process's part.
+    """
     names = {parameter: name for name, parameter in named_parameters(matching.model).items()}
     anchors = {name: each for held in matching.state.held for name, each in held.anchors.items()}
     ends: dict[Tensor, Tensor] = {}
@@ -72,12 +86,14 @@ def way_back(matching: Matching, adapted: Adapted) -> list[tuple[Tensor, Tensor]
         parameter = matching.parameters[name]
         if anchor.copied and anchor.values is not None:
             ends[parameter] = anchor.values
+        if shard := matching.state.shards.get(name):
+            anchor = with_moved_adapters(anchor, name, shard, shard.join)
         past = {adapter.names: adapter for adapter in anchor.adapters}
         for adapter in adapted.get(parameter, ()):
             if (old := past.get((names[adapter.up], names[adapter.down]))) is not None:
-                ends[adapter.up] = old.up * (old.scale / adapter.scale)
-                ends[adapter.down] = old.down
+                ends[adapter.up] = part_for(adapter.up, old.up * (old.scale / adapter.scale))
+                ends[adapter.down] = part_for(adapter.down, old.down)
             else:
                 factor = adapter.up if adapter.up.requires_grad else adapter.down
-                ends[factor] = torch.zeros_like(factor)
-    return [(parameter, end) for parameter, end in ends.items() if parameter.requires_grad]
+                ends[factor] = torch.zeros_like(local(factor))
+    return [(local(parameter), end) for parameter, end in ends.items() if parameter.requires_grad]

@@ -1,6 +1,7 @@
 """Making sure that a base of which no copy is kept stays as it was."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from math import ceil
 
@@ -12,6 +13,7 @@ from limpet.support.tensors import stacked
 from limpet.weights.anchors import Anchor
 from limpet.weights.parameters import values_of
 from limpet.weights.quantised import is_quantised
+from limpet.weights.sharding import local, processes_of
 
 # A step reads this part of each base, but no fewer rows and entries than these.
 _STEPS_A_ROUND = 32
@@ -33,21 +35,26 @@ class Bases:
         self._parameters = {name: parameters[name] for name in self._fingerprints}
         self._versions: dict[str, int] = {}
         self._steps = 0
+        self._processes = processes_of(model) if state.shards else None
 
     @property
     def frozen(self) -> bool:
         return not any(parameter.requires_grad for parameter in self._parameters.values())
 
     def check(self, *, whole: bool = False) -> None:
-        if not self._fingerprints:
-            return
+        if self._fingerprints:
+            with self._processes.all_or_none() if self._processes else nullcontext():
+                self._check(whole)
+
+    def _check(self, whole: bool) -> None:
         self._steps += 1
         excess = {}
         for name, parameter in self._parameters.items():
             if whole or self._versions.get(name) != parameter._version:
                 excess[name] = self._fingerprints[name].excess(values_of(self._model, name))
             elif not is_quantised(parameter):  # which is replaced when it changes
-                excess[name] = self._fingerprints[name].excess(parameter, self._rows(parameter))
+                part = local(parameter)
+                excess[name] = self._fingerprints[name].excess(part, self._rows(part))
         if excess and not (same := stacked(list(excess.values())) <= 0).all():
             self._versions = {}
             raise changed_base(list(excess)[int(same.int().argmin())])
@@ -56,7 +63,7 @@ class Bases:
     def _rows(self, weight: Tensor) -> slice:
         rows, width = len(weight), weight.shape[1:].numel()
         count = max(_LEAST_ROWS, ceil(rows / _STEPS_A_ROUND), ceil(_LEAST_ENTRIES / width))
-        start = max(0, min(self._steps % ceil(rows / count) * count, rows - count))
+        start = max(0, min(self._steps % (ceil(rows / count) or 1) * count, rows - count))
         return slice(start, start + count)
 
 
@@ -70,14 +77,16 @@ def changed_base(name: str) -> MismatchError:
 
 def with_needed_copies(model: nn.Module, state: State, parameters: Mapping[str, Tensor]) -> State:
     """A base that starts to train is copied while it still can be, and a quantised one never is."""
+    if state.shards and not (bases := Bases(model, state, parameters)).frozen:
+        bases.check(whole=True)  # or only some processes would copy
 
     def suited(name: str, anchor: Anchor) -> Anchor:
         parameter = parameters[name]
         if anchor.base is None:
             quantised = is_quantised(parameter)
             return anchor.without_copy(values_of(model, name)) if quantised else anchor
-        if parameter.requires_grad and anchor.base.excess(parameter) <= 0:
-            return anchor.with_copy(parameter)
+        if parameter.requires_grad and anchor.base.excess(local(parameter)) <= 0:
+            return anchor.with_copy(local(parameter))
         return anchor
 
     held = (

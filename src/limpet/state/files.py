@@ -31,7 +31,8 @@ def write_state(encoded: dict[str, Any], path: Path) -> None:
             raise OSError(error) from error
 
 
-def read_state(path: Path) -> dict[str, Any]:
+def read_state(path: Path, *, mapped: bool = False) -> dict[str, Any]:
+    """Unless they are copied soon, tensors must not map a file, for it may be overwritten."""
     if not path.is_file():
         raise MissingFileError(f"There is no file {path}. Pass the path given to `penalty.save`.")
     try:
@@ -39,8 +40,10 @@ def read_state(path: Path) -> dict[str, Any]:
             header = (file.metadata() or {}).get(HEADER_KEY)
             if header is None:
                 return {}
-            # Copies, because the tensors may map a file that is about to be overwritten.
-            return {HEADER_KEY: header} | {k: file.get_tensor(k).clone() for k in file.keys()}  # noqa: SIM118
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            return {HEADER_KEY: header} | {
+                k: t if mapped else t.clone() for k, t in tensors.items()
+            }
     except (SafetensorError, RuntimeError) as error:
         raise UnreadableError(
             f"The file {path} is cut off or is no safetensors file ({error}). Pass a whole file "

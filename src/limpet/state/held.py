@@ -23,7 +23,7 @@ class Held:
 
     @property
     def structure(self) -> type[Term]:
-        return type(self.terms[0])
+        return self.terms[0].structure
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from limpet.support.tensors import all_finite
 from limpet.terms import Curvature
 from limpet.weights.parameters import named_parameters, own_names, unknown_name
 from limpet.weights.quantised import outline
+from limpet.weights.sharding import part_for
 
 
 def given_curvature(
@@ -55,7 +56,7 @@ def given_anchors(
 def _like_parameters(
     model: nn.Module, given: Mapping[str, Tensor], role: str
 ) -> Iterator[tuple[str, Tensor]]:
-    """Copies, under the parameters' own names and on their devices."""
+    """Copies, under the parameters' own names and on their devices, and cut as they are."""
     if not isinstance(given, Mapping):
         raise BadTypeError(
             f"`{role}s` must map parameter names to tensors, but got {type(given).__name__}."
@@ -72,4 +73,9 @@ def _like_parameters(
                 f"The {role} of {name!r} has shape {tuple(values.shape)}; give it the "
                 f"parameter's, {tuple(weight.shape)}."
             )
-        yield name, values.detach().to(weight.device, wide_dtype(weight), copy=True)
+        yield (
+            name,
+            part_for(parameters[name], values.detach()).to(
+                weight.device, wide_dtype(weight), copy=True
+            ),
+        )

@@ -11,18 +11,19 @@ from torch import Tensor, nn
 from limpet.errors import MismatchError
 from limpet.state.bases import Bases, changed_base, with_needed_copies
 from limpet.state.preconditioning import Preconditioner
+from limpet.state.sharded_step import ShardedStep
+from limpet.state.shards import on_shards
 from limpet.state.state import State
 from limpet.state.step import Step
 from limpet.weights.parameters import (
     find,
-    is_sharded,
     named_parameters,
     own_names,
-    refuse_sharded_modules,
     select,
     unknown_name,
 )
 from limpet.weights.quantised import outline
+from limpet.weights.sharding import Sharding, local, refuse_other_sharding
 
 _RELEASE_REMEDY = "Restore it, or stop holding it with `penalty.release([{name!r}])`."
 
@@ -43,7 +44,7 @@ class Matching:
         """With a model that may since have moved, grown or been renumbered."""
         if self._is_current():
             return self
-        refuse_sharded_modules(self.model)
+        refuse_other_sharding(self.model)
         if displaced := self._displaced(self._moves()):
             problem = "it was removed, and a later module has taken its number"
             raise _mismatch(displaced[0], problem, remedy)
@@ -53,9 +54,10 @@ class Matching:
             for name, shape in moved.state.shapes.items()
         }
         with torch.inference_mode(False), torch.no_grad():
-            weights = {name: outline(parameter) for name, parameter in parameters.items()}
-            _refuse_grown_bases(moved.state, weights)
-            state = with_needed_copies(self.model, moved.state.fitted(weights), parameters)
+            _refuse_grown_bases(moved.state, {name: outline(p) for name, p in parameters.items()})
+            state = on_shards(moved.state, parameters, Sharding.of(self.model))
+            weights = {name: outline(local(parameter)) for name, parameter in parameters.items()}
+            state = with_needed_copies(self.model, state.fitted(weights), parameters)
         seen = [(name, p, (p.shape, p.dtype, p.device)) for name, p in parameters.items()]
         return Matching(self.model, state, moved.selection, parameters, seen)
 
@@ -116,16 +118,18 @@ class Matching:
 
     @cached_property
     def weights(self) -> dict[str, Tensor]:
-        """The parameters, with each quantised one's outline in its place."""
+        """The parameters or this process's parts, with a quantised one's outline in its place."""
         with torch.inference_mode(False):
-            return {name: outline(parameter) for name, parameter in self.parameters.items()}
+            return {name: outline(local(parameter)) for name, parameter in self.parameters.items()}
 
     @cached_property
     def bases(self) -> Bases:
         return Bases(self.model, self.state, self.parameters)
 
     @cached_property
-    def step(self) -> Step:
+    def step(self) -> Step | ShardedStep:
+        if self.state.shards and (sharding := Sharding.of(self.model)) is not None:
+            return ShardedStep(self.state, self.parameters, sharding)
         return Step(self.state, self.parameters, self.weights)
 
     @cached_property
@@ -154,9 +158,6 @@ def _match(model: nn.Module, name: str, shape: tuple[int, ...], remedy: str) -> 
     now = tuple(outline(parameter).shape)
     if len(now) != len(shape) or any(map(int.__lt__, now, shape)):
         raise _mismatch(name, f"it shrank or changed its axes, from {shape} to {now}", remedy)
-    if is_sharded(parameter):
-        problem = "it is now sharded (FSDP, ZeRO-3), and limpet needs whole parameters"
-        raise _mismatch(name, problem, remedy)
     return parameter
 
 

@@ -10,6 +10,7 @@ from limpet.state.state import State
 from limpet.support.arguments import check_number, is_array
 from limpet.support.precision import autocast_off
 from limpet.terms import Term
+from limpet.weights.sharding import local
 
 Damping = float | Sequence[float] | Mapping[str, float]
 
@@ -58,14 +59,14 @@ class Preconditioner:
         alike: dict[type[Term], list[Term]] = {}
         for held in state.held:
             alike.setdefault(held.structure, []).extend(held.terms)
-        self._turns = [structure.preconditioner(terms) for structure, terms in alike.items()]
+        self._turns = [terms[0].preconditioner(terms) for terms in alike.values()]
         self._latest: tuple[Hashable, dict[str, float]] = (None, {})
 
     def apply(self, damping: Damping) -> None:
         if (key := damping_key(damping)) != self._latest[0]:
             by_layer = damping_by_layer(damping, self._names())
             self._latest = key, {name: by_layer[layer_of(name)] for name in self._parameters}
-        gradients = {name: p.grad for name, p in self._parameters.items() if p.grad is not None}
+        gradients = {n: local(p.grad) for n, p in self._parameters.items() if p.grad is not None}
         with torch.no_grad(), autocast_off(self._devices):
             for turn in self._turns:
                 turn(gradients, self._latest[1])

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-import torch
 from torch import Tensor
 
 from limpet.state.held import AnchorOf, Held
 from limpet.support.precision import wide_dtype
 from limpet.terms import Curvature
+from limpet.weights.sharding import Shard
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class State:
     """What was measured, and for how many tasks in a row."""
     frozen: tuple[str, ...] = ()
     """Parameters that a task used, and that were left out because they did not train."""
+    shards: dict[str, Shard] = field(default_factory=dict)
+    """If the model is sharded: `held`, and any `weights` below, are then this process's parts."""
 
     @property
     def tasks(self) -> int:
@@ -56,14 +58,19 @@ class State:
         history = (*self.history, (curvature.summary, 1))
         if self.history and self.history[-1][0] == curvature.summary:
             history = (*self.history[:-1], (curvature.summary, self.history[-1][1] + 1))
-        shapes = {name: tuple(weights[name].shape) for name in treatments}
+        shapes = self._shapes(treatments, weights)
         unheld = tuple(n for n in dict.fromkeys((*self.frozen, *frozen)) if n not in shapes)
-        return State(shapes, treatments, tuple(summed), history, unheld)
+        return State(shapes, treatments, tuple(summed), history, unheld, self.shards)
+
+    def _shapes(
+        self, names: Iterable[str], weights: Mapping[str, Tensor]
+    ) -> dict[str, tuple[int, ...]]:
+        return {name: tuple((self.shards or weights)[name].shape) for name in names}
 
     def importance(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         total = {
-            name: torch.zeros(shape, dtype=wide_dtype(weights[name]), device=weights[name].device)
-            for name, shape in self.shapes.items()
+            name: weights[name].new_zeros(weights[name].shape, dtype=wide_dtype(weights[name]))
+            for name in self.shapes
         }
         for term in (term for held in self.held for term in held.terms):
             for name, values in term.diagonal().items():
@@ -87,13 +94,14 @@ class State:
             shapes={new_names.get(name, name): shape for name, shape in self.shapes.items()},
             treatments={new_names.get(n, n): words for n, words in self.treatments.items()},
             held=tuple(held.renamed(new_names) for held in self.held),
+            shards={new_names.get(n, n): self.shards[n] for n in self.shapes if self.shards},
         )
 
     def fitted(self, weights: Mapping[str, Tensor]) -> "State":
         """For weights that may have moved to another device or dtype, or grown."""
         return replace(
             self,
-            shapes={name: tuple(weights[name].shape) for name in self.shapes},
+            shapes=self._shapes(self.shapes, weights),
             held=tuple(held.fitted(weights) for held in self.held),
         )
 

@@ -1,7 +1,9 @@
 """The processes that share a task's data, and what they exchange."""
 
-from collections.abc import Hashable, Iterator, Mapping
+import time
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +15,11 @@ Key = TypeVar("Key", bound=Hashable)
 Value = TypeVar("Value")
 
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# A process's word is one of these, or else a request.
+_READY, _FAILED = -1, -2
+_TOLD = "_limpet_told_the_group"
+PATIENCE = 60.0
+"""The seconds that the first process waits for the others to make the same call."""
 
 
 class Processes:
@@ -33,6 +40,13 @@ class Processes:
         self.rank: int = 0 if group is None else group.rank()
         self.size: int = 1 if group is None else group.size()
         self._listening = True
+        self._failure: ProcessError | None = None
+        self._serve: Callable[[dict[int, int]], None] = lambda _: None
+
+    @property
+    def first(self) -> int | None:
+        """The first one's rank in the world, if there is a group."""
+        return None if self._group is None else distributed.get_global_rank(self._group, 0)
 
     @contextmanager
     def all_or_none(self) -> Iterator[None]:
@@ -40,21 +54,62 @@ class Processes:
         try:
             yield
         except Exception as error:
-            if self.size > 1 and self._listening:
-                self._exchange(f"{type(error).__name__}: {error}", None)
+            if self.size > 1 and self._listening and not hasattr(error, _TOLD):
+                self._round(_FAILED, f"{type(error).__name__}: {error}")
+                setattr(error, _TOLD, True)  # for such a block around this one
             raise
-        self.gather(None)
+        self.agree()
+
+    def agree(self) -> None:
+        """Wait for the others, and raise if one has failed."""
+        while self.size > 1 and not self._round(_READY):
+            pass
+
+    @contextmanager
+    def serving(self, serve: Callable[[dict[int, int]], None]) -> Iterator[None]:
+        """Wherever they ask or wait, all processes call `serve` with the requests by world rank."""
+        before, self._serve = self._serve, serve
+        try:
+            yield
+        finally:
+            self._serve = before
+
+    def ask(self, request: int) -> None:
+        """The one call that the others need not make too."""
+        self._round(request)
+
+    def require_all(self, call: str) -> None:
+        """Raise, and do not hang, if the first process alone has made a call that needs all."""
+        if self.size == 1:
+            return
+        store, key = self._group.get_group_store(), "limpet/calls/{}".format
+        number, deadline = store.add(key(self.rank), 1), time.monotonic() + PATIENCE
+        for rank in range(1, self.size) if self.rank == 0 else ():
+            while store.add(key(rank), 0) < number:
+                if time.monotonic() > deadline:
+                    store.add(key(self.rank), -1)
+                    raise ProcessError(
+                        f"Process 0 has waited {PATIENCE:g} seconds for process {rank} to call "
+                        f"`{call}`. The model is sharded, so every process must call it, and not "
+                        "only the first."
+                    )
+                time.sleep(0.005)
 
     def gather(self, value: Value) -> list[Value]:
         """Each process's small Python value, by rank."""
         if self.size == 1:
             return [value]
-        messages = self._exchange(None, value)
-        for rank, (failure, _) in enumerate(messages):
-            if failure is not None:
-                self._listening = False
-                raise ProcessError(f"Process {rank} of the group failed, with {failure}")
-        return [value for _, value in messages]
+        self.agree()
+        return self._exchange(value)
+
+    def add_up(self, values: Tensor) -> Tensor:
+        """Sum in place, as in a training step: with no word on failures, so it waits only once."""
+        if self.size > 1:
+            total = values.to(self._device)
+            distributed.all_reduce(total, group=self._group)
+            if total is not values:
+                values.copy_(total)
+        return values
 
     def union(self, values: Mapping[Key, Value]) -> dict[Key, Value]:
         return {key: value for part in self.gather(values) for key, value in part.items()}
@@ -70,7 +125,7 @@ class Processes:
             else torch.zeros(shape, dtype=dtype, device=device)
             for key, (shape, dtype) in outlines.items()
         }
-        self.gather(None)  # those may not have fitted in memory
+        self.agree()  # those may not have fitted in memory
         self._listening = False
         for total in totals.values():
             distributed.all_reduce(total, group=self._group)
@@ -90,12 +145,40 @@ class Processes:
                 if first.get(key) != other.get(key):
                     raise MismatchError(f"Processes 0 and {rank} differ in {key}. {remedy}")
 
-    def _exchange(self, failure: str | None, value: Any) -> list[Any]:
-        messages: list[Any] = [None] * self.size
+    @cached_property
+    def _device(self) -> torch.device:
+        """One that the backend works on."""
+        return torch.device(distributed.distributed_c10d._get_object_coll_device(self._group))
+
+    def _round(self, word: int, failure: str | None = None) -> bool:
+        """Each process says its word, and the requests are served. True if all were ready."""
+        if self._failure is not None:  # it was raised before, and caught
+            raise self._failure
+        own = [word if rank == self.rank else 0 for rank in range(self.size)]
         self._listening = False  # and so it stays if the connection breaks
-        distributed.all_gather_object(messages, (failure, value), group=self._group)
+        words = self.add_up(torch.tensor(own, device="cpu")).tolist()
+        if _FAILED in words:
+            rank = words.index(_FAILED)
+            cause = self._exchange(failure)[rank]
+            self._listening = False
+            self._failure = ProcessError(f"Process {rank} of the group failed, with {cause}")
+            setattr(self._failure, _TOLD, True)
+            if failure is None:
+                raise self._failure
+            return False
+        requests = {rank: request for rank, request in enumerate(words) if request != _READY}
+        if requests:
+            ranks = distributed.get_process_group_ranks(self._group)
+            self._serve({ranks[rank]: request for rank, request in requests.items()})
         self._listening = True
-        return messages
+        return not requests
+
+    def _exchange(self, value: Any) -> list[Any]:
+        values: list[Any] = [None] * self.size
+        self._listening = False
+        distributed.all_gather_object(values, value, group=self._group)
+        self._listening = True
+        return values
 
 
 def _checksum(tensor: Tensor) -> tuple[tuple[int, ...], int]:

@@ -161,6 +161,14 @@ class Term(ABC):
         }
         return replace(self, **changed)
 
+    def resharded(self, move: Callable[[str, Tensor], Tensor]) -> Self | None:
+        """With `move(name, tensor)` in place of each tensor that has the shape of a named weight.
+
+        That cuts the term like its sharded weights, and joins it again. By default None: every
+        process keeps it whole, as it must if the term mixes a weight's entries.
+        """
+        return None
+
     def renamed(self, new_names: Mapping[str, str]) -> Self:
         """The same form on weights of other names."""
         return replace(self, shapes={new_names.get(n, n): s for n, s in self.shapes.items()})
@@ -214,6 +222,11 @@ class Term(ABC):
         """The inverse of `flatten`."""
         pieces = vector.split([prod(shape) for shape in self.shapes.values()])
         return {n: p.view(s) for (n, s), p in zip(self.shapes.items(), pieces, strict=True)}
+
+    @property
+    def structure(self) -> "type[Term]":
+        """Its class, or that of the term that it stands for."""
+        return type(self)
 
     @property
     def _first(self) -> str:

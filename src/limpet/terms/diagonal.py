@@ -1,6 +1,6 @@
 """Curvature with one number for each weight."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Self
@@ -68,6 +68,9 @@ class Diagonal(Term):
     def fitted(self, weights: Mapping[str, Tensor]) -> Self:
         weight = weights[self._first]
         return self.of(self._first, laid_out_like(weight, pad_to(self.curvature, weight.shape)))
+
+    def resharded(self, move: Callable[[str, Tensor], Tensor]) -> Self:
+        return self.of(self._first, move(self._first, self.curvature))
 
     @classmethod
     def preconditioner(cls, terms: Sequence[Self]) -> Turn:

@@ -8,10 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from limpet.errors import BadTypeError, BadValueError, UnsupportedError
+from limpet.errors import BadTypeError, BadValueError
 from limpet.weights.quantised import dequantised, is_quantised
-
-_SHARDING_CLASSES = ("FSDPModule", "FullyShardedDataParallel")
+from limpet.weights.sharding import local, refuse_other_sharding
 
 
 def _get(members: Mapping[str, Any], name: str) -> Any:
@@ -71,10 +70,12 @@ def find(model: nn.Module, name: str) -> Tensor | None:
 
 
 def values_of(model: nn.Module, name: str) -> Tensor:
-    """The parameter of that name, or if it is quantised, the numbers that it stands for."""
+    """The parameter of that name, or this process's part, or the numbers that it stands for."""
     parameter = find(model, name)
     assert parameter is not None
-    return dequantised(_owner(model, name), parameter) if is_quantised(parameter) else parameter
+    if is_quantised(parameter):
+        return dequantised(_owner(model, name), parameter)
+    return local(parameter)
 
 
 def own_names(model: nn.Module, names: Iterable[str], argument: str) -> list[str]:
@@ -102,7 +103,7 @@ def unknown_name(name: str, known: Iterable[str], where: str) -> ValueError:
 
 def select(model: nn.Module, names: Iterable[str] | None) -> dict[str, Tensor]:
     """The named parameters in the model's order, or else every trainable one."""
-    refuse_sharded_modules(model)
+    refuse_other_sharding(model)
     everything = named_parameters(model)
     if names is None:
         wanted = {name for name, parameter in everything.items() if parameter.requires_grad}
@@ -121,28 +122,7 @@ def select(model: nn.Module, names: Iterable[str] | None) -> dict[str, Tensor]:
     return selected
 
 
-def is_sharded(parameter: Tensor) -> bool:
-    marks = ("device_mesh", "_is_flat_param", "_fsdp_flattened", "ds_id")
-    return any(hasattr(parameter, mark) for mark in marks)
-
-
-def refuse_sharded_modules(model: nn.Module) -> None:
-    """After a forward pass, FSDP shows whole parameters that are only temporary copies."""
-    for name, module in model.named_modules():
-        if any(base.__name__ in _SHARDING_CLASSES for base in type(module).__mro__):
-            raise _sharded(f"The module {name!r}" if name else "The model")
-
-
-def _sharded(what: str) -> ValueError:
-    return UnsupportedError(
-        f"{what} is sharded (FSDP, ZeRO-3), and limpet needs whole parameters. Use "
-        "DistributedDataParallel, or an unsharded copy of the model."
-    )
-
-
 def _require_ordinary(name: str, parameter: Tensor) -> None:
-    if is_sharded(parameter):
-        raise _sharded(f"The parameter {name!r}")
     if nn.parameter.is_lazy(parameter) or parameter.is_meta:
         raise BadValueError(
             f"The parameter {name!r} has no values yet. Initialise the model first."

@@ -1,0 +1,119 @@
+"""A state cut into one process's part of it, and joined again.
+
+Anchors and diagonals are cut like their weights. Of an adapter, the factor that runs along the
+weight's rows is cut. An offset is the sum of the processes' offsets.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from torch import Tensor, distributed, nn
+
+from limpet.errors import UnsupportedError
+from limpet.state.held import Held
+from limpet.state.state import State
+from limpet.support.processes import Processes
+from limpet.terms import Term
+from limpet.terms.sharded import Sharded, cut_term
+from limpet.weights.adapters import Adapted
+from limpet.weights.anchors import Anchor
+from limpet.weights.gathering import whole_factors
+from limpet.weights.quantised import outline
+from limpet.weights.sharding import Shard, Sharding, local
+
+Move = Callable[[Tensor, int | None], Tensor]
+"""Cuts or joins a tensor along an axis, or along the weight's sharded one."""
+
+
+def on_shards(state: State, parameters: Mapping[str, Tensor], sharding: Sharding | None) -> State:
+    """The state as these parameters are spread now, whether it was whole or cut before."""
+    shards = {name: sharding.shard(p) for name, p in parameters.items()} if sharding else {}
+    if all(state.shards.get(name) == shards.get(name) for name in parameters):
+        return state
+    whole = joined(state)
+    if not shards:
+        return whole
+
+    def grown(held: Held) -> Held:
+        if all(state.shapes[name] == shards[name].shape for name in held.names):
+            return held
+        weights = {n: shards[n].join(outline(local(parameters[n]))) for n in held.names}
+        return held.fitted(weights)
+
+    return replace(whole, held=tuple(_cut(grown(h), shards) for h in whole.held), shards=shards)
+
+
+def _cut(held: Held, shards: Mapping[str, Shard]) -> Held:
+    anchors = {n: _moved(a, n, shards[n], shards[n].cut_out) for n, a in held.anchors.items()}
+    offset = None if held.offset is None else held.offset * (shards[held.names[0]].index == 0)
+    return Held(tuple(cut_term(term, shards) for term in held.terms), anchors, offset)
+
+
+def joined(state: State, *, to: int | None = None) -> State:
+    """The whole state, on the CPU. With `to`, any process of another rank keeps its own part."""
+    if not state.shards:
+        return state
+    receives = to in (None, distributed.get_rank())
+
+    def join(name: str) -> Move:
+        shard = state.shards[name]
+        device = "cpu" if receives else None
+        return lambda values, axis: shard.join(values, axis, to=to).to(device=device)
+
+    def whole_term(term: Term) -> Term:
+        if isinstance(term, Sharded):
+            return term.whole
+        return term.resharded(lambda name, values: join(name)(values, None)) or term
+
+    def whole(held: Held) -> Held:
+        anchors = {n: _moved(a, n, state.shards[n], join(n)) for n, a in held.anchors.items()}
+        offset, shard = held.offset, state.shards[held.names[0]]
+        if offset is not None:
+            one_each = replace(shard, shape=(shard.count,), axis=0)
+            offset = one_each.join(offset[None], to=to).sum().cpu()
+        return Held(tuple(map(whole_term, held.terms)), anchors, offset)
+
+    everything = tuple(map(whole, state.held))
+    return replace(state, held=everything, shards={}) if receives else state
+
+
+def _moved(anchor: Anchor, name: str, shard: Shard, move: Move) -> Anchor:
+    base = anchor.base
+    if base is not None:
+        require_rows(name, shard)
+        base = replace(base, rows=move(base.rows, 0))
+    values = None if anchor.values is None else move(anchor.values, None)
+    return replace(with_moved_adapters(anchor, name, shard, move), values=values, base=base)
+
+
+def with_moved_adapters(anchor: Anchor, name: str, shard: Shard, move: Move) -> Anchor:
+    if anchor.adapters:
+        require_rows(name, shard)
+    adapters = tuple(
+        replace(past, up=past.up.clone(), down=move(past.down, 1))
+        if past.transposed
+        else replace(past, up=move(past.up, 0), down=past.down.clone())
+        for past in anchor.adapters
+    )
+    return replace(anchor, adapters=adapters)
+
+
+def require_rows(name: str, shard: Shard) -> None:
+    if shard.axis:
+        raise UnsupportedError(
+            f"{name!r} has adapters and is sharded along axis {shard.axis}, and limpet needs such "
+            "a weight sharded along its first. Let `shard_placement_fn` return None for it."
+        )
+
+
+def with_whole_factors(
+    adapted: Adapted, sharding: Sharding
+) -> tuple[Adapted, dict[Tensor, Tensor]]:
+    """The adapters on whole copies of their factors, and each copy's original."""
+    factors = dict.fromkeys(f for own in adapted.values() for each in own for f in each.factors)
+    wholes = whole_factors(sharding, Processes(sharding.group), factors)
+    copies = {f: nn.Parameter(values, f.requires_grad) for f, values in wholes.items()}
+    return {
+        weight: [replace(each, up=copies[each.up], down=copies[each.down]) for each in own]
+        for weight, own in adapted.items()
+    }, {copy: factor for factor, copy in copies.items()}

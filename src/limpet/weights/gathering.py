@@ -1,0 +1,179 @@
+"""Running a sharded model on whole weights, however many passes each process makes.
+
+FSDP's own gathers need every process in the same layer at the same time, and use the dtype of its
+mixed-precision policy. Here a process asks for a unit when it needs one, and the others answer at
+their next request, or wherever they wait.
+"""
+
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from limpet.errors import UnsupportedError
+from limpet.support.processes import Processes
+from limpet.weights.sharding import Sharding, Unit, local
+
+GATHER_CHOICES = ["auto", "model", "units"]
+
+
+@contextmanager
+def gathered(
+    sharding: Sharding, processes: Processes, kept: Collection[Unit]
+) -> Iterator[dict[Tensor, Tensor]]:
+    """Each sharded parameter gives way to a plain one, and this maps the first to the second.
+
+    Those of the `kept` units are whole throughout. The others are whole while their unit runs or
+    autograd reads them, and else are NaN and take no memory.
+    """
+    processes.agree()
+    whole = [unit for unit in sharding.units if unit in kept or unit.is_outermost]
+    stream = _Stream(sharding, processes, [unit for unit in sharding.units if unit not in whole])
+    stand_ins = dict(stream.stand_ins)
+    with ExitStack() as stack:
+        for unit in whole:
+            with torch.inference_mode(False):
+                for parameter, values in zip(unit.parameters, _join(sharding, unit), strict=True):
+                    stand_ins[parameter] = nn.Parameter(values, parameter.requires_grad)
+            stack.enter_context(unit.replaced(stand_ins, lambda: None, lambda: None))
+        for number, unit in enumerate(stream.units):
+            hooks = partial(stream.enter, number), partial(stream.leave, number)
+            stack.enter_context(unit.replaced(stand_ins, *hooks))
+        if stream.units:
+            stack.enter_context(processes.serving(stream.serve))
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(stream.pack, _unpack))
+        yield stand_ins
+        processes.agree()  # the others may still be asking
+
+
+def room(sharding: Sharding, processes: Processes) -> int:
+    """The bytes that the process with the least memory has to spare."""
+    device = sharding.units[0].device
+    if device.type == "cpu":  # half of its share of the machine, for the rest is in use
+        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", processes.size))
+        own = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (2 * neighbours)
+    else:
+        module = torch.get_device_module(device)
+        cached = module.memory_reserved(device) - module.memory_allocated(device)
+        own = module.mem_get_info(device)[0] + cached
+    return min(processes.gather(own))
+
+
+def whole_factors(
+    sharding: Sharding, processes: Processes, factors: Collection[Tensor]
+) -> dict[Tensor, Tensor]:
+    """Many small parameters whole, in one exchange."""
+    totals = zeros_together(factors)
+    with torch.no_grad():
+        for factor in factors:
+            if (shard := sharding.shard(factor)).is_first_copy:
+                shard.cut(totals[factor]).copy_(local(factor))
+    sum_together(totals, processes)
+    return totals
+
+
+def zeros_together(factors: Collection[Tensor]) -> dict[Tensor, Tensor]:
+    """Zeros of each one's whole shape, in the widest of their dtypes and on one buffer."""
+    if not factors:
+        return {}
+    dtype = torch.float64 if any(f.dtype == torch.float64 for f in factors) else torch.float32
+    sizes = [factor.numel() for factor in factors]
+    buffer = torch.zeros(sum(sizes), dtype=dtype, device=next(iter(factors)).device)
+    return {f: part.view(f.shape) for f, part in zip(factors, buffer.split(sizes), strict=True)}
+
+
+def sum_together(totals: Mapping[Tensor, Tensor], processes: Processes) -> None:
+    if totals:
+        processes.add_up(next(iter(totals.values()))._base)  # type: ignore[arg-type]
+
+
+def _join(sharding: Sharding, unit: Unit, to: int | None = None) -> list[Tensor]:
+    parts = ((sharding.shard(parameter), local(parameter)) for parameter in unit.parameters)
+    return [shard.join(part, to=to).detach().to(unit.device) for shard, part in parts]
+
+
+class _Stream:
+    """Units that come and go. Its hooks hide from the modes that watch the model's operations."""
+
+    def __init__(self, sharding: Sharding, processes: Processes, units: list[Unit]) -> None:
+        self._sharding = sharding
+        self._processes = processes
+        self.units = units
+        self.stand_ins: dict[Tensor, Tensor] = {}
+        with torch.inference_mode(False):
+            for unit in units:
+                for parameter in unit.parameters:
+                    absent = _absent(parameter, unit.device)
+                    self.stand_ins[parameter] = nn.Parameter(absent, parameter.requires_grad)
+        self._depths = [0] * len(units)
+        self._places: dict[int, tuple[int, int]] = {}
+        """The unit and the place in it of each weight that the model holds now, by its address."""
+        self._latest: dict[int, list[Tensor]] = {}
+
+    def enter(self, number: int) -> None:
+        self._depths[number] += 1
+        if self._depths[number] == 1:
+            with torch._C.DisableTorchFunction():
+                for place, values in enumerate(self._fetch(number)):
+                    self.stand_ins[self.units[number].parameters[place]].data = values
+                    self._places[values.untyped_storage().data_ptr()] = number, place
+
+    def leave(self, number: int) -> None:
+        self._depths[number] -= 1
+        if self._depths[number] == 0:
+            unit = self.units[number]
+            with torch._C.DisableTorchFunction(), torch.inference_mode(False):
+                for parameter in unit.parameters:
+                    self.stand_ins[parameter].data = _absent(parameter, unit.device)
+            self._places = {key: at for key, at in self._places.items() if at[0] != number}
+
+    def pack(self, saved: Tensor) -> Callable[[], Tensor]:
+        """The graph keeps where a weight is to be found, and not the weight."""
+        with torch._C.DisableTorchFunction():
+            is_plain = saved.layout == torch.strided and saved.numel()
+            at = self._places.get(saved.untyped_storage().data_ptr()) if is_plain else None
+            if at is None:
+                return partial(_unchanged, saved.detach(), saved._version)
+            return partial(self._again, *at, (saved.shape, saved.stride(), saved.storage_offset()))
+
+    def _again(self, number: int, place: int, layout: tuple[object, ...]) -> Tensor:
+        with torch._C.DisableTorchFunction():
+            return self._fetch(number)[place].as_strided(*layout)  # type: ignore[arg-type]
+
+    def _fetch(self, number: int) -> list[Tensor]:
+        if number not in self._latest:
+            self._latest = {}
+            self._processes.ask(number)
+        return self._latest[number]
+
+    def serve(self, requests: Mapping[int, int]) -> None:
+        """Send each process, by its rank in the world, the unit that it asks for."""
+        own = torch.distributed.get_rank()
+        together = len(requests) == self._processes.size and len(set(requests.values())) == 1
+        with torch.inference_mode(False):
+            for rank, number in ({own: requests[own]} if together else requests).items():
+                values = _join(self._sharding, self.units[number], None if together else rank)
+                if rank == own:
+                    self._latest = {number: values}
+
+
+def _absent(parameter: Tensor, device: torch.device) -> Tensor:
+    value = torch.nan if parameter.is_floating_point() else 0
+    return torch.full((), value, dtype=parameter.dtype, device=device).expand(parameter.shape)
+
+
+def _unpack(read: Callable[[], Tensor]) -> Tensor:
+    return read()
+
+
+def _unchanged(saved: Tensor, version: int) -> Tensor:
+    """Under hooks, autograd no longer checks this itself."""
+    if saved._version != version:
+        raise UnsupportedError(
+            "The model overwrites in place a tensor that the backward pass needs. Replace the "
+            "in-place operation, such as `x += layer(x)`."
+        )
+    return saved

@@ -1,0 +1,290 @@
+"""Weights that `fully_shard` has spread over processes. No other file knows DTensor or FSDP."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+
+from limpet.errors import BadValueError, UnsupportedError
+from limpet.support.processes import Processes
+from limpet.weights.quantised import is_quantised, outline
+
+
+@dataclass(frozen=True)
+class Shard:
+    """This process's part of a weight: slice `index` of `count` along one axis, perhaps empty."""
+
+    shape: tuple[int, ...]
+    """Of the whole weight."""
+    axis: int = 0
+    index: int = 0
+    count: int = 1
+    is_first_copy: bool = True
+    """Several processes may hold the same part. A sum over all of them counts the first."""
+    mesh: Any = field(default=None, repr=False)
+    """Of the processes that hold the other parts."""
+
+    @property
+    def _longest(self) -> int:
+        return -(-self.shape[self.axis] // self.count)
+
+    @property
+    def own_shape(self) -> tuple[int, ...]:
+        return tuple(self.cut(torch.empty(self.shape, device="meta")).shape)
+
+    def cut(self, whole: Tensor, axis: int | None = None) -> Tensor:
+        """A view of the part of a tensor whose `axis` runs along the weight's sharded one."""
+        if self.count == 1:
+            return whole
+        length = self.shape[self.axis]
+        start = min(self.index * self._longest, length)
+        axis = self.axis if axis is None else axis
+        return whole.narrow(axis, start, min(self._longest, length - start))
+
+    def cut_out(self, whole: Tensor, axis: int | None = None) -> Tensor:
+        """The same in memory of its own, so that the whole can be freed."""
+        return self.cut(whole, axis).clone(memory_format=torch.contiguous_format)
+
+    def join(self, part: Tensor, axis: int | None = None, *, to: int | None = None) -> Tensor:
+        """The inverse of `cut`, which every process calls.
+
+        With `to`, a rank in the world, that process alone gets the whole, and the rest their part.
+        """
+        if self.count == 1:
+            return part
+        group, axis = self.mesh.get_group(), self.axis if axis is None else axis
+        if to is not None and to not in distributed.get_process_group_ranks(group):
+            return part
+        rows = part.detach().movedim(axis, 0)
+        receives = to in (None, distributed.get_rank())
+        size = (self.count if receives else 1, self._longest, *rows.shape[1:])
+        pieces = rows.new_empty(size, device=self.mesh.device_type)
+        own = self.index if receives else 0
+        pieces[own, : len(rows)] = rows
+        if pieces.numel():
+            raw = list(pieces.flatten(1).view(torch.uint8))  # a backend may lack the dtype
+            if to is None:
+                distributed.all_gather(raw, raw[own], group=group)
+            else:
+                distributed.gather(raw[own], raw if receives else None, to, group=group)
+        if not receives:
+            return part
+        return pieces.flatten(0, 1)[: self.shape[self.axis]].movedim(0, axis).contiguous()
+
+
+def local(tensor: Tensor) -> Tensor:
+    """What this process holds of a tensor, in the same memory."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_spread(tensor: Tensor) -> bool:
+    return hasattr(tensor, "_local_tensor")
+
+
+def spread_like(parameter: Any, part: Tensor) -> Tensor:
+    """The tensor that is sharded as the parameter is, and of which this process holds `part`."""
+    if not is_spread(parameter):
+        return part
+    from torch.distributed.tensor import DTensor
+
+    mesh, placements = parameter.device_mesh, parameter.placements
+    spread = DTensor.from_local(
+        part.contiguous(), mesh, placements, shape=parameter.shape, stride=parameter.stride()
+    )
+    return spread.to(parameter.device)  # an offloaded one is not on its mesh's device
+
+
+def part_for(parameter: Any, values: Any) -> Tensor:
+    """What goes with this process's part of a parameter, of values that are whole or sharded."""
+    if is_spread(values):
+        if is_spread(parameter) and _shard(values) == _shard(parameter):
+            return local(values)
+        values = values.full_tensor()
+    return _shard(parameter).cut(values) if is_spread(parameter) else values
+
+
+def _shard(tensor: Any) -> Shard:
+    mesh, shape = tensor.device_mesh, tuple(tensor.shape)
+    places = list(zip(tensor.placements, mesh.get_coordinate(), strict=True))
+    is_first = not any(index for placement, index in places if placement.is_replicate())
+    for dimension, (placement, index) in enumerate(places):
+        if placement.is_shard():
+            own = mesh if mesh.ndim == 1 else mesh[mesh.mesh_dim_names[dimension]]
+            return Shard(shape, placement.dim, index, own.size(), is_first, own)
+    return Shard(shape, is_first_copy=is_first)
+
+
+class Unit:
+    """The parameters that one call of `fully_shard` took, as far as they are in the model."""
+
+    def __init__(self, state: Any, managed: list[Any], *, is_outermost: bool) -> None:
+        self._state = state
+        self._managed = managed
+        self.is_outermost = is_outermost
+        """It is the model or lies around it, so its weights may be used at any time."""
+        self.parameters: list[Tensor] = [each.sharded_param for each in managed]
+        self.modules: tuple[nn.Module, ...] = state._modules
+        self.device: torch.device = state._device
+
+    @contextmanager
+    def replaced(
+        self,
+        stand_ins: Mapping[Tensor, Tensor],
+        enter: Callable[[], None],
+        leave: Callable[[], None],
+    ) -> Iterator[None]:
+        """FSDP sleeps, the modules hold the stand-ins, and their calls `enter` and `leave`."""
+        state = self._state
+        with ExitStack() as undo:
+            for each in self._managed:
+                undo.callback(each._setattr_on_modules, _shown(each))
+                each._setattr_on_modules(stand_ins[each.sharded_param])
+            for handles in (state._pre_forward_hook_handle, state._post_forward_hook_handle):
+                for handle in getattr(handles, "handles", [handles]):
+                    hooks = handle.hooks_dict_ref()
+                    undo.callback(hooks.__setitem__, handle.id, hooks[handle.id])
+                    hooks[handle.id] = lambda *_: None
+            for module in self.modules:
+                undo.enter_context(
+                    module.register_forward_pre_hook(lambda *_: enter(), prepend=True)
+                )
+                undo.enter_context(
+                    module.register_forward_hook(lambda *_: leave(), always_call=True)
+                )
+            # What `register_fsdp_forward_method` calls in place of the hooks.
+            state._pre_forward = lambda _, args, kwargs: (enter(), (args, kwargs))[1]
+            state._post_forward = lambda _, __, outputs: (leave(), outputs)[1]
+            undo.callback(delattr, state, "_pre_forward")
+            undo.callback(delattr, state, "_post_forward")
+            yield
+
+
+@dataclass(frozen=True, eq=False)
+class Sharding:
+    """How a model is spread. Its parameters are to be taken `at_rest`."""
+
+    units: list[Unit]
+
+    @staticmethod
+    def of(model: nn.Module) -> "Sharding | None":
+        """None if `fully_shard` has taken none of its parameters."""
+        if not (states := _states()):
+            return None
+        modules, units = {module: place for place, module in enumerate(model.modules())}, []
+        for state in sorted(states, key=lambda state: modules.get(state._modules[0], -1)):
+            if managed := [p for p in _managed(state) if p._module_info.module in modules]:
+                inside = all(module in modules and module is not model for module in state._modules)
+                units.append(Unit(state, managed, is_outermost=not inside))
+        return Sharding(units) if units else None
+
+    @cached_property
+    def group(self) -> Any:
+        """Of all the processes that hold a part of the model, or a copy of one."""
+        mesh = self.units[0].parameters[0].device_mesh  # type: ignore[attr-defined]
+        if mesh.ndim > 1 and mesh.size() == distributed.get_world_size():
+            return distributed.group.WORLD
+        return (mesh if mesh.ndim == 1 else mesh._flatten()).get_group()
+
+    def shard(self, parameter: Tensor) -> Shard:
+        """A parameter that FSDP was told to leave alone is one part, which every process holds."""
+        if is_spread(parameter):
+            return _shard(parameter)
+        return Shard(tuple(outline(parameter).shape), is_first_copy=self.group.rank() == 0)
+
+    def forget_gathered(self) -> None:
+        """After a forward pass FSDP may keep whole copies, which a change to the shards misses."""
+        for unit in self.units:
+            for group in _groups(unit._state):
+                group.reshard()
+
+
+def processes_of(model: nn.Module, group: Any = None) -> Processes:
+    """Those of a sharded model, or else those of the user's group."""
+    given = Processes(group)
+    if (sharding := Sharding.of(model)) is None:
+        return given
+    ranks = distributed.get_process_group_ranks
+    if group is not None and sorted(ranks(group)) != sorted(ranks(sharding.group)):
+        raise BadValueError(
+            f"The model is sharded over the processes {ranks(sharding.group)}, but `group` holds "
+            f"{ranks(group)}. Leave `group` out: a sharded model brings its own."
+        )
+    return Processes(sharding.group)
+
+
+def at_rest(model: nn.Module) -> AbstractContextManager[Any]:
+    """The model shows the parameters that train. After a forward pass, it shows passing copies."""
+    awake = [each for state in _states() for each in _managed(state, awake=True)]
+    if not awake:
+        return nullcontext()
+    undo, modules = ExitStack(), set(model.modules())
+    for each in awake:
+        if each._module_info.module in modules:
+            undo.callback(each._setattr_on_modules, _shown(each))
+            each._setattr_on_modules(each.sharded_param)
+    return undo
+
+
+def _states() -> list[Any]:
+    """Of the whole process, for a part of a model does not know the unit around it."""
+    registry = sys.modules.get("torch.distributed._composable_state")
+    if registry is None or not registry._module_state_mapping:
+        return []
+    states = dict.fromkeys(state() for state in registry._module_state_mapping.values())
+    return [state for state in states if hasattr(state, "_mp_policy")]
+
+
+def _groups(state: Any) -> list[Any]:
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
+
+
+def _managed(state: Any, *, awake: bool = False) -> list[Any]:
+    groups = (group for group in _groups(state) if not (awake and group.is_sharded))
+    return [each for group in groups for each in group.fsdp_params]
+
+
+def _shown(managed: Any) -> Tensor:
+    return managed._module_info.module._parameters[managed._module_info.param_name]
+
+
+def refuse_other_sharding(model: nn.Module) -> None:
+    """All but FSDP2 on one mesh, by name."""
+    sharding = Sharding.of(model)
+    managed = {_shown(p): p for unit in sharding.units for p in unit._managed} if sharding else {}
+    first = next(iter(managed.values()), None)
+    for name, module in model.named_modules():
+        if any(base.__name__ == "FullyShardedDataParallel" for base in type(module).__mro__):
+            raise _refusal(f"The module {name!r}" if name else "The model", "FSDP1")
+    for name, parameter in model.named_parameters():
+        what, own = f"The parameter {name!r}", managed.get(parameter)
+        if hasattr(parameter, "ds_id"):
+            raise _refusal(what, "DeepSpeed ZeRO-3", "Use ZeRO stage 1 or 2, or `fully_shard`.")
+        if hasattr(parameter, "_is_flat_param") or hasattr(parameter, "_fsdp_flattened"):
+            raise _refusal(what, "FSDP1")
+        if is_spread(parameter) if own is None else own.is_dtensor:
+            raise _refusal(what, "tensor parallelism", "Use `fully_shard` (FSDP2) alone.")
+        if own is None or first is None:
+            continue
+        if own.sharded_param.device_mesh != first.sharded_param.device_mesh:
+            raise _refusal(what, "FSDP2, on a mesh of its own", "Give every unit the same mesh.")
+        layer = own._module_info.module
+        if own._module_info.param_name == "weight" and (
+            is_quantised(local(parameter)) or type(layer).__module__.startswith("bitsandbytes")
+        ):
+            remedy = "Pass the quantised weights to `fully_shard` as `ignored_params`."
+            raise _refusal(what, "FSDP2, although it is quantised", remedy)
+
+
+def refuse_any_sharding(model: nn.Module, remedy: str) -> None:
+    if Sharding.of(model) is not None:
+        raise UnsupportedError(f"The model is sharded (FSDP2), and must be whole here. {remedy}")
+
+
+def _refusal(what: str, how: str, remedy: str = "Use `fully_shard` (FSDP2).") -> UnsupportedError:
+    return UnsupportedError(f"{what} is sharded ({how}), which limpet does not support. {remedy}")
