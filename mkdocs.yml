@@ -41,18 +41,22 @@ markdown_extensions:
   - pymdownx.superfences
 
 nav:
-  - index.md
+  - Home: index.md
   - Start:
       - choosing.md
-      - tutorial-tasks.md
+      - Fine-tuning under a limit: tutorial-fine-tuning.md
+      - A sequence of tasks: tutorial-tasks.md
   - Guides:
       - recipes.md
       - trainers.md
+      - sharding.md
+      - merging.md
+      - unusual-models.md
       - other-libraries.md
       - pitfalls.md
-      - extending.md
+      - Extending: extending.md
   - The lab:
-      - lab.md
+      - Runs: lab.md
       - sweeps.md
       - own-data.md
       - extending-the-lab.md
@@ -66,4 +70,4 @@ nav:
       - formats.md
       - upgrading.md
       - architecture.md
-      - gradients.md
+      - Per-example gradients: gradients.md

@@ -57,6 +57,24 @@ def test_the_tutorial_on_tasks_ends_in_its_picture(tmp_path, monkeypatch):
     assert (tmp_path / "tutorial-tasks.svg").exists()
 
 
+def test_the_tutorial_on_fine_tuning_runs_on_a_tiny_model(tmp_path, monkeypatch):
+    import transformers
+
+    from tests.integrations import tiny_language
+
+    monkeypatch.chdir(tmp_path)
+    for auto, made in [
+        (transformers.AutoTokenizer, tiny_language.tokenizer),
+        (transformers.AutoModelForCausalLM, lambda: tiny_language.model(context=64)),
+    ]:
+        monkeypatch.setattr(auto, "from_pretrained", lambda name, made=made: made())
+    page = (ROOT / "docs/tutorial-fine-tuning.md").read_text(encoding="utf-8")
+    (tmp_path / "short.md").write_text(page.replace('distilgpt2", 60', '", 4'), encoding="utf-8")
+    names = run_page(tmp_path / "short.md", {})
+    assert 0 < names["trainer"].drift() <= 0.05
+    assert (tmp_path / "tutorial-fine-tuning.svg").exists()
+
+
 @pytest.mark.parametrize("name", ["results"])
 def test_a_generated_page_is_up_to_date(name, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "docs/generate")
