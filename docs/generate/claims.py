@@ -10,6 +10,15 @@ from limpet.lab.sweeps.estimates import estimate
 from limpet.lab.sweeps.results import MethodResult, Results
 
 SUPPORTS, CONTRADICTS, UNDECIDED = "supports", "contradicts", "too little to tell"
+NO_DIFFERENCE = "no difference"
+MARGINS = {
+    "Split MNIST": 1.0,
+    "Split CIFAR-10": 2.0,
+    "Permuted": 4.0,
+    "Disjoint": 4.0,
+    "Single-head": 4.0,
+}
+"""Points. An interval around zero that stays within these shows that there is no difference."""
 NEAR = 4.0
 """Points. The Hessian-free paper calls its own gap of 3.92 on Disjoint MNIST comparable."""
 MANY_ORDERS = 1e4
@@ -17,6 +26,7 @@ MANY_ORDERS = 1e4
 
 SHORTCUTS = ("ewc-sample", "ewc-empirical", "ewc-batched")
 Sweeps = Mapping[str, Results]
+Rows = Mapping[str, MethodResult]
 
 
 @dataclass(frozen=True)
@@ -27,14 +37,22 @@ class Gap:
     mean: float
     reach: float
     """Half the width of the 95% interval; infinite with one seed."""
+    seeds: int
 
     def verdict_above(self, level: float) -> str:
         if abs(self.mean - level) <= self.reach:
             return UNDECIDED
         return SUPPORTS if self.mean > level else CONTRADICTS
 
+    def verdict(self, margin: float) -> str:
+        """On the claim that the first method is the better."""
+        sign = self.verdict_above(0)
+        return (
+            NO_DIFFERENCE if sign == UNDECIDED and abs(self.mean) + self.reach <= margin else sign
+        )
+
     def __str__(self) -> str:
-        spread = " (one seed)" if math.isinf(self.reach) else f" ± {self.reach:.2f}"
+        spread = " (one seed)" if self.seeds == 1 else f" ± {self.reach:.2f} ({self.seeds} seeds)"
         return f"{self.label}: {self.mean:+.2f}{spread}"
 
 
@@ -55,39 +73,41 @@ def gap(first: MethodResult, second: MethodResult) -> Gap:
     reach = math.inf
     if paired.error is not None:
         reach = paired.error * student.ppf(0.975, paired.seeds - 1)
-    return Gap(f"{first.name} − {second.name}", paired.mean, reach)
+    return Gap(f"{first.name} − {second.name}", paired.mean, reach, paired.seeds)
 
 
 def _listed(facts: Iterable[object]) -> str:
     return "<br>".join(map(str, facts))
 
 
-def _form_matters(rows: Mapping[str, MethodResult]) -> tuple[str, str]:
+def _form_matters(rows: Rows, margin: float) -> tuple[str, str]:
     gaps = [gap(rows["ewc-exact"], rows[form]) for form in ("ewc-exact-500", *SHORTCUTS)]
-    differs = any(each.verdict_above(0) != UNDECIDED for each in gaps)
-    return SUPPORTS if differs else UNDECIDED, _listed(gaps)
+    verdicts = {each.verdict(margin) for each in gaps}
+    if verdicts & {SUPPORTS, CONTRADICTS}:
+        return SUPPORTS, _listed(gaps)
+    return UNDECIDED if UNDECIDED in verdicts else NO_DIFFERENCE, _listed(gaps)
 
 
-def _strength_moves(rows: Mapping[str, MethodResult]) -> tuple[str, str]:
+def _strength_moves(rows: Rows, margin: float) -> tuple[str, str]:
     best = {name: row.strength for name, row in rows.items() if row.entry.has_penalty}
     low, high = min(best, key=best.get), max(best, key=best.get)
     verdict = SUPPORTS if best[high] >= MANY_ORDERS * best[low] else UNDECIDED
     return verdict, f"from {best[low]:.0e} ({low}) to {best[high]:.0e} ({high})"
 
 
-def _few_exact_win(rows: Mapping[str, MethodResult]) -> tuple[str, str]:
+def _few_exact_win(rows: Rows, margin: float) -> tuple[str, str]:
     gaps = [gap(rows["ewc-exact-500"], rows[form]) for form in SHORTCUTS]
-    verdicts = {each.verdict_above(0) for each in gaps}
-    weakest = next(each for each in (CONTRADICTS, UNDECIDED, SUPPORTS) if each in verdicts)
+    verdicts = {each.verdict(margin) for each in gaps}
+    weakest = min(verdicts, key=(CONTRADICTS, UNDECIDED, NO_DIFFERENCE, SUPPORTS).index)
     return weakest, _listed(gaps)
 
 
-def _beats_ewc(rows: Mapping[str, MethodResult]) -> tuple[str, str]:
+def _beats_ewc(rows: Rows, margin: float) -> tuple[str, str]:
     gaps = [gap(rows[name], rows["ewc-exact"]) for name in ("hf-momentum", "hf-eigenvector")]
-    return gaps[0].verdict_above(0), _listed(gaps)
+    return gaps[0].verdict(margin), _listed(gaps)
 
 
-def _nears_kronecker(rows: Mapping[str, MethodResult]) -> tuple[str, str]:
+def _nears_kronecker(rows: Rows, margin: float) -> tuple[str, str]:
     pair = rows["hf-momentum"], rows["kronecker"]
     small, large = (method.final.estimate("state_bytes").mean for method in pair)
     behind = gap(*pair)
@@ -116,4 +136,4 @@ def findings(sweeps: Sweeps) -> Iterator[Finding]:
                 yield Finding(claim, benchmark, UNDECIDED, "the sweep is unfinished")
             else:
                 rows = {row.name: row for name in names for row in sweeps[name].methods}
-                yield Finding(claim, benchmark, *judge(rows))
+                yield Finding(claim, benchmark, *judge(rows, MARGINS[benchmark]))
