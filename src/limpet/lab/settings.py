@@ -150,6 +150,13 @@ class Settings:
         penalty=True,
     )
     normalize: bool = _setting(flag, "hf-*: scale the direction to unit length", True, penalty=True)
+    direction_decay: float | None = _setting(
+        optional(fraction),
+        "hf-momentum with Adam: decay of the direction's own average; none is Adam's first moment",
+        None,
+        penalty=True,
+        sparse=True,
+    )
     tolerance: float = _setting(
         positive, "hf-eigenvector: tolerance of the power iteration", 1e-2, penalty=True
     )

@@ -48,6 +48,24 @@ def flat(tensors):
     return torch.cat([tensor.detach().flatten() for tensor in tensors])
 
 
+def test_the_direction_has_its_own_decay_and_leaves_adams_steps_alone():
+    weights = [torch.zeros(1), torch.zeros(1)]
+    own, plain = (
+        OPTIMIZERS["adam"](
+            [weight], resolve("permuted-digits", "hf-momentum", direction_decay=decay)
+        )
+        for weight, decay in zip(weights, (0.75, None), strict=True)
+    )
+    for gradient in (16.0, -4.0):
+        for optimizer, weight in zip((own, plain), weights, strict=True):
+            weight.grad = torch.tensor([gradient])
+            optimizer.step(0.1)
+    assert own.as_torch().state[weights[0]]["exp_avg"] == 0.75 * 0.25 * 16 - 0.25 * 4
+    assert weights[0] == weights[1] != 0
+    with pytest.raises(ValueError, match="direction_decay is for Adam"):
+        resolve("permuted-digits", "hf-momentum", direction_decay=0.5, optimizer="sgd")
+
+
 @pytest.mark.parametrize("restart", [True, False])
 @pytest.mark.parametrize("name", ["adam", "sgd"])
 def test_training_equals_an_ordinary_loop(model, tuned, name, restart):

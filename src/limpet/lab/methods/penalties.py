@@ -91,6 +91,8 @@ class AlongMomentum(_HessianFree):
             raise BadValueError(
                 f"{settings.method} reads the optimizer's momentum: set momentum above 0."
             )
+        if settings.direction_decay is not None and settings.optimizer != "adam":
+            raise BadValueError("direction_decay is for Adam. Leave it out, or use that optimizer.")
 
 
 class AlongEigenvector(_HessianFree):

@@ -53,8 +53,14 @@ class Adam(Optimizer):
         super().__init__(parameters, settings)
         self._squares = [torch.zeros_like(parameter) for parameter in parameters]
         self._steps = [torch.zeros((), device=parameter.device) for parameter in parameters]
+        self._direction = self._momenta
+        if settings.direction_decay is not None:
+            self._direction = [torch.zeros_like(parameter) for parameter in parameters]
 
     def _update(self, gradients: list[Tensor], rate: float) -> None:
+        if (decay := self._settings.direction_decay) is not None:
+            for average, gradient in zip(self._direction, gradients, strict=True):
+                average.lerp_(gradient, 1 - decay)
         adam(
             self.parameters,
             gradients,
@@ -75,7 +81,7 @@ class Adam(Optimizer):
     def as_torch(self) -> torch.optim.Optimizer:
         betas = (self._settings.momentum, self._settings.second_moment)
         twin = torch.optim.Adam(self.parameters, self._settings.rate, betas)
-        states = zip(self.parameters, self._steps, self._momenta, self._squares, strict=True)
+        states = zip(self.parameters, self._steps, self._direction, self._squares, strict=True)
         for parameter, step, momentum, square in states:
             twin.state[parameter] = {"step": step, "exp_avg": momentum, "exp_avg_sq": square}
         return twin
