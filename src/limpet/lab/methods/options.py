@@ -53,8 +53,9 @@ def read_options(declared: Mapping[str, FieldInfo], chosen: Mapping[str, Any]) -
 def _read(key: str, field: FieldInfo, given: Any) -> Any:
     kind = type(field.default)
     value = kind(checked(key, _READERS[kind], given))
+    bounded: Any = Annotated[kind, field]
     try:
-        return TypeAdapter(Annotated[kind, field]).validate_python(value)
+        return TypeAdapter(bounded).validate_python(value)
     except ValidationError as error:
         expected = error.errors()[0]["msg"].removeprefix("Input ")
         raise BadValueError(f"{key} {expected}; found {given!r:.200}.") from None
