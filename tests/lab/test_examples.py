@@ -1,5 +1,6 @@
 """The Fashion-MNIST example, and the code in the pages on sweeps and own data."""
 
+import doctest
 import re
 import runpy
 import shutil
@@ -10,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from limpet.lab import read_experiment, sweep
+from limpet.lab import Experiment, Results, read_experiment, sweep
 
 ROOT = Path(__file__).parents[2]
 FASHION = Path("/usr/share/datasets/fashion-mnist")
@@ -62,3 +63,11 @@ def test_the_code_in_the_docs_runs(example, mnist_dir, scripted, blobs, page):
     for block in blocks(page, "python"):
         exec(block, names)
     assert names["results"].missing == 0
+
+
+@pytest.mark.parametrize("public", [Experiment, Results])
+def test_a_docstring(public, scripted, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    example = doctest.DocTestParser().get_doctest(public.__doc__, {}, public.__name__, None, 0)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert (failed, attempted > 0) == (0, True)

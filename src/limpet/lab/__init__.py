@@ -7,14 +7,17 @@ from limpet.lab.reports.reporting import report
 from limpet.lab.runs.resolving import resolve
 from limpet.lab.runs.running import run
 from limpet.lab.settings import Settings
+from limpet.lab.sweeps.experiment import Experiment
 from limpet.lab.sweeps.reading import read_experiment
-from limpet.lab.sweeps.results import read_results
+from limpet.lab.sweeps.results import Results, read_results
 from limpet.lab.sweeps.sweeping import sweep
 
 __all__ = [
     "Benchmark",
+    "Experiment",
     "Method",
     "OwnData",
+    "Results",
     "Settings",
     "read_experiment",
     "read_results",

@@ -55,6 +55,18 @@ class Entry:
 
 @dataclass(frozen=True, kw_only=True)
 class Experiment:
+    """A comparison with every setting worked out. `read_experiment` makes one, and `sweep` runs it.
+
+    Each of its `entries` is a row, with a `name`, `settings`, `strengths`, `tuning_seeds` and
+    `seeds`.
+
+    Example:
+        >>> from limpet.lab import read_experiment
+        >>> experiment = read_experiment("split-mnist", methods="none,ewc-exact", seeds=1)
+        >>> [row.name for row in experiment.entries], experiment.run_count
+        (['none', 'ewc-exact'], 15)
+    """
+
     title: str
     summary: str
     """The tasks, in a few words."""

@@ -35,6 +35,8 @@ class Runs:
 
 @dataclass(frozen=True)
 class MethodResult:
+    """One row of the results."""
+
     entry: Entry
     tuning: Mapping[float, Runs]
     """By strength; empty if there was no choice to make."""
@@ -43,6 +45,7 @@ class MethodResult:
     is_provisional: bool
     """Whether tuning runs are still missing, which could change the strength."""
     final: Runs
+    """The reported runs, at `strength`."""
     records: Mapping[Settings, Record]
     """Of its tuning runs, and of its final runs at `strength`."""
     failures: Mapping[Settings, str]
@@ -96,9 +99,28 @@ class MethodResult:
 
 @dataclass(frozen=True)
 class Results:
+    """What the records of a sweep say. Index it by a row's name, or go through `methods`.
+
+    | A row has | Meaning |
+    |---|---|
+    | `name`, `strength` | The strength is the best on validation data |
+    | `accuracy` | Final test accuracy there, as `mean`, standard `error` and `seeds`; or None |
+    | `final` | Those runs: their `records`, and `estimate(key)` of any number in a record |
+    | `tuning` | The same for each strength that was tried |
+    | `remarks`, `failures`, `missing` | What a reader must be told; errors; runs still to do |
+
+    Example:
+        >>> from limpet.lab import sweep
+        >>> experiment = {"benchmark": "permuted-digits", "methods": "l2", "seeds": "1-2"}
+        >>> row = sweep(experiment, "digits")["l2"]
+        >>> row.accuracy.seeds, row.final.estimate("forgetting").seeds
+        (2, 2)
+    """
+
     experiment: Experiment
     methods: Sequence[MethodResult]
     damaged: Sequence[str]
+    """Why each file that could not be read was passed over."""
 
     def __getitem__(self, name: str) -> MethodResult:
         return {method.name: method for method in self.methods}[name]
