@@ -1,16 +1,16 @@
 """Sums over examples of each gradient's square, or of its absolute value."""
 
+import math
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from limpet.gradients.engine import Deltas
-from limpet.gradients.graph import Node
+from limpet.gradients.backward import Deltas, Reducer
+from limpet.gradients.layouts import Layout, Routed
 from limpet.gradients.planning import Plan
-from limpet.gradients.routes import Use
-from limpet.gradients.rules.base import Layout, Site
+from limpet.gradients.routes import Use, by_part
+from limpet.gradients.rules.base import Site
 from limpet.gradients.rules.elementwise import Shift
 from limpet.gradients.rules.embedding import Embedding
 from limpet.gradients.rules.linear import Linear
@@ -42,8 +42,12 @@ class DiagonalSums:
 
     def start(
         self, plan: Plan, distribution: Distribution, names: Iterable[str] | None = None
-    ) -> "_ChunkSums":
-        return _ChunkSums(self, plan, plan.uses if names is None else names)
+    ) -> list[Reducer]:
+        return [
+            _reducer(self, name, uses, plan.layouts)
+            for name in (plan.uses if names is None else names)
+            for uses in by_part(plan.uses[name]).values()
+        ]
 
     def means(self, task: Task, examples: int) -> dict[str, Tensor]:
         """Over all of the task's processes."""
@@ -54,14 +58,16 @@ class DiagonalSums:
             if name in totals
         }
 
+    def scratch(self, purpose: Hashable, shape: tuple[int, ...], like: Tensor) -> Tensor:
+        """A buffer that is used again and again: on a CPU, fresh pages cost more than squaring."""
+        key, size = (purpose, like.device, like.dtype), math.prod(shape)
+        if key not in self._scratch or len(self._scratch[key]) < size:
+            self._scratch[key] = like.new_empty(size)
+        return self._scratch[key][:size].view(shape)
+
     def power(self, values: Tensor, scratch: Hashable = None) -> Tensor:
-        """Naming a scratch buffer reuses it: on a CPU, fresh pages cost more than the squaring."""
-        out = None
-        if scratch is not None and values.is_contiguous():
-            key = (scratch, values.device, values.dtype)
-            if key not in self._scratch or len(self._scratch[key]) < values.numel():
-                self._scratch[key] = values.new_empty(values.numel())
-            out = self._scratch[key][: values.numel()].view(values.shape)
+        reuses = scratch is not None and values.is_contiguous()
+        out = self.scratch(scratch, values.shape, values) if reuses else None
         return torch.mul(values, values, out=out) if self._squares else torch.abs(values, out=out)
 
     def add_power(self, total: Tensor | None, values: Tensor, scratch: Hashable = None) -> Tensor:
@@ -69,25 +75,27 @@ class DiagonalSums:
             return self.power(values, scratch)
         return total.addcmul_(values, values) if self._squares else total.add_(values.abs())
 
-    def add_gradient(self, name: str, gradient: Tensor) -> None:
-        self._totals[name] = self.add_power(self._totals.get(name), gradient)
-
-    def add_gradients(self, name: str, gradients: Tensor) -> None:
-        """Take (examples, *shape) gradients, and overwrite them."""
-        if len(gradients) == 1 or (gradients.is_cpu and gradients[0].numel() > _LARGE_GRADIENT):
-            for gradient in gradients:  # one fused sweep each, in place of three
-                self.add_gradient(name, gradient)
-        else:
-            powers = gradients.mul_(gradients) if self._squares else gradients.abs_()
-            self.add_sum(name, _sum_examples(powers))
-
-    def add_sum(self, name: str, values: Tensor) -> None:
-        self._totals[name] = self._totals[name].add_(values) if name in self._totals else values
-
-    def add_rows(self, name: str, rows: Tensor, gradients: Tensor) -> None:
+    def total(self, name: str, part: int | None, like: Tensor) -> Tensor:
+        """To be added to in place. It is laid out in memory as `like` is, if that has its shape."""
         if name not in self._totals:
-            self._totals[name] = gradients.new_zeros(self._parameters[name].shape)
-        self._totals[name].index_add_(0, rows, self.power(gradients))
+            shape = self._parameters[name].shape
+            same = like.shape == shape and 0 not in like.stride()
+            self._totals[name] = torch.zeros_like(like) if same else like.new_zeros(shape)
+        return self._totals[name] if part is None else self._totals[name][part]
+
+    def add_gradient(self, name: str, gradient: Tensor) -> None:
+        total = self.total(name, None, gradient)
+        self.add_power(total, gradient.to(total.device))
+
+    def add_gradients(self, name: str, part: int | None, gradients: Tensor) -> None:
+        """Take (examples, *shape) gradients, and overwrite them."""
+        total = self.total(name, part, gradients[0])
+        gradients = gradients.to(total.device)
+        if len(gradients) == 1 or (gradients.is_cpu and total.numel() > _LARGE_GRADIENT):
+            for gradient in gradients:  # one fused sweep each, in place of three
+                self.add_power(total, gradient)
+        else:
+            total += _sum_examples(gradients.mul_(gradients) if self._squares else gradients.abs_())
 
 
 def _sum_examples(values: Tensor) -> Tensor:
@@ -97,111 +105,103 @@ def _sum_examples(values: Tensor) -> Tensor:
     return total.permute([order.index(axis) for axis in range(1, values.ndim)])
 
 
-class _ChunkSums:
-    def __init__(self, sums: DiagonalSums, plan: Plan, names: Iterable[str]) -> None:
+def _reducer(
+    sums: DiagonalSums, name: str, uses: list[Use], layouts: dict[Site, Layout]
+) -> Reducer:
+    first, *others = uses
+    separable = isinstance(first.site, Linear) or type(first.site) is Shift
+    if separable and first.rearranged and not others and layouts[first.site].positions == 1:
+        return _OneRow(sums, name, first)
+    return _ExampleSums(sums, name, uses, layouts)
+
+
+class _OneRow:
+    """With one row an example, (δ aᵀ)² = δ² (a²)ᵀ: one product serves all examples and passes."""
+
+    def __init__(self, sums: DiagonalSums, name: str, use: Use) -> None:
         self._sums = sums
-        self._one_row: dict[str, Use] = {}
-        self._by_example: list[_ExampleSums] = []
-        for name in names:
-            first, *others = uses = plan.uses[name]
-            separable = type(first.site) in (Linear, Shift) and first.rearranged
-            if separable and not others and plan.layouts[first.site].positions == 1:
-                self._one_row[name] = first
-            else:
-                self._by_example.append(_ExampleSums(sums, name, uses, plan.layouts))
-        self._delta_powers: dict[Node, Tensor | None] = {
-            use.site.node: None for use in self._one_row.values()
-        }
+        self._name = name
+        self.uses = [use]
+        self._powers: Tensor | None = None
 
     def add(self, deltas: Deltas) -> None:
-        for place, (node, total) in enumerate(self._delta_powers.items()):
-            if node in deltas:
-                self._delta_powers[node] = self._sums.add_power(total, deltas[node], place)
-        for sums in self._by_example:
-            sums.add(deltas)
+        (use,) = self.uses
+        rows = use.site.rows(deltas[use.site.node])
+        self._powers = self._sums.add_power(self._powers, rows, (self._name, use.part))
 
     def finish(self) -> None:
-        # With one row an example, (δ aᵀ)² = δ² (a²)ᵀ: one product serves all examples and passes.
-        for name, use in self._one_row.items():
-            site, powers = use.site, self._delta_powers[use.site.node]
-            if powers is not None:
-                inputs = site.inputs
-                inputs = None if inputs is None else self._sums.power(inputs, "inputs")[None]
-                total = use.pull_back(site.gradients(inputs, site.rows(powers)[None]))
-                self._sums.add_sum(name, total[0])
-        for sums in self._by_example:
-            sums.finish()
+        if self._powers is not None:
+            (use,), sums = self.uses, self._sums
+            inputs = use.site.inputs
+            inputs = None if inputs is None else sums.power(inputs, "inputs")[None]
+            (values,) = use.pull_back(use.site.gradients(inputs, self._powers[None]))
+            total = sums.total(self._name, use.part, values)
+            total += values.to(total.device)
+            self._powers = None
 
 
-@dataclass
 class _Term:
     """Uses that one evaluation of a rule serves, their positions laid end to end."""
 
-    use: Use
-    layouts: dict[Site, Layout]
+    def __init__(self, uses: list[Use], layouts: dict[Site, Layout]) -> None:
+        self.use = uses[0]
+        self._layouts = [(use.site, layouts[use.site]) for use in uses]
+        direct = self.use.plain and not self.use.transposed
+        site = self.use.site
+        self.table = site if direct and isinstance(site, Embedding) else None
 
-    def __post_init__(self) -> None:
-        inputs = [
-            layout.by_example(site.inputs)
-            for site, layout in self.layouts.items()
-            if site.inputs is not None
+    def rows(self, deltas: Deltas) -> list[Tensor]:
+        like = next(iter(deltas.values()))
+        return [
+            site.rows(
+                deltas[site.node] if site.node in deltas else like.new_zeros(site.output_shape)
+            )
+            for site, _ in self._layouts
         ]
-        self.inputs = _join_positions(inputs) if inputs else None
 
-    def delta(self, deltas: Deltas, like: Tensor) -> Tensor:
-        return _join_positions(
-            [
-                layout.by_example(
-                    site.rows(
-                        deltas[site.node]
-                        if site.node in deltas
-                        else like.new_zeros(site.output_shape)
-                    )
-                )
-                for site, layout in self.layouts.items()
-            ]
-        )
+    def inputs(self, piece: slice) -> Tensor | None:
+        rows = [site.inputs for site, _ in self._layouts if site.inputs is not None]
+        return self.by_example(rows, piece) if rows else None
 
-
-def _join_positions(tensors: list[Tensor]) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim=1)
+    def by_example(self, rows: list[Tensor], piece: slice) -> Tensor:
+        parts = [at.by_example(r, piece) for (_, at), r in zip(self._layouts, rows, strict=True)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
 
 def _terms(uses: list[Use], layouts: dict[Site, Layout]) -> list[_Term]:
     """The steps of a recurrent layer make one large product, not many of rank one."""
     groups: dict[object, list[Use]] = {}
     for index, use in enumerate(uses):
-        joinable = use.plain and type(use.site) is Linear
+        joinable = use.plain and isinstance(use.site, Linear)
         groups.setdefault(("linear", use.transposed) if joinable else index, []).append(use)
-    terms = [_Term(same[0], {u.site: layouts[u.site] for u in same}) for same in groups.values()]
-    return sorted(terms, key=lambda term: _sparse_site(term.use) is not None)
+    terms = [_Term(same, layouts) for same in groups.values()]
+    return sorted(terms, key=lambda term: term.table is not None)
 
 
-def _sparse_site(use: Use) -> Embedding | None:
-    direct = use.plain and not use.transposed
-    return use.site if direct and isinstance(use.site, Embedding) else None
+def _gathered_size(site: Site, layout: Layout) -> int:
+    """How many numbers `by_example` copies for each row, about."""
+    row = math.prod(site.output_shape) // math.prod(site.output_shape[a] for a in site.row_axes)
+    return 2 * row if isinstance(layout, Routed) else 0
 
 
 class _ExampleSums:
-    """Forms one parameter's per-example gradients, a few examples at a time."""
+    """Forms the per-example gradients of one parameter or part, a few examples at a time."""
 
     def __init__(
         self, sums: DiagonalSums, name: str, uses: list[Use], layouts: dict[Site, Layout]
     ) -> None:
         self._sums = sums
         self._name = name
+        self.uses = uses
+        self._part = uses[0].part
+        self._examples = layouts[uses[0].site].examples
         self._terms = _terms(uses, layouts)
+        self._layouts = layouts
         self._passes_at_once = min(use.site.passes_at_once for use in uses)
-        self._size = max(use.gradient_size for use in uses) + sum(
-            use.site.prepared_size * layouts[use.site].positions for use in uses
-        )
-        self._waiting: list[list[Tensor]] = []
+        self._waiting: list[list[list[Tensor]]] = []
 
     def add(self, deltas: Deltas) -> None:
-        if not deltas:
-            return
-        like = next(iter(deltas.values()))
-        self._waiting.append([term.delta(deltas, like) for term in self._terms])
+        self._waiting.append([term.rows(deltas) for term in self._terms])
         if len(self._waiting) == self._passes_at_once:
             self.finish()
 
@@ -209,30 +209,48 @@ class _ExampleSums:
         passes, self._waiting = self._waiting, []
         if not passes:
             return
-        if len(self._terms) == 1 and (table := _sparse_site(self._terms[0].use)):
-            tokens = self._terms[0].inputs
-            assert tokens is not None
-            for (delta,) in passes:
-                self._sums.add_rows(self._name, *table.sparse_gradients(tokens, delta))
-            return
-        step = piece_size(self._size, passes[0][0])
-        for start in range(0, len(passes[0][0]), step):
+        terms, like = self._terms, passes[0][0][0]
+        is_sparse = len(terms) == 1 and terms[0].table is not None
+        step = piece_size(self._size(is_sparse), like)
+        for start in range(0, self._examples, step):
             piece = slice(start, start + step)
             prepared = [
-                None if term.inputs is None else term.use.site.prepare(term.inputs[piece])
-                for term in self._terms
+                None if (inputs := term.inputs(piece)) is None else term.use.site.prepare(inputs)
+                for term in terms
             ]
-            for deltas in passes:
-                gradients = self._gradients(prepared, [delta[piece] for delta in deltas])
-                self._sums.add_gradients(self._name, gradients)
+            for rows in passes:
+                deltas = [term.by_example(r, piece) for term, r in zip(terms, rows, strict=True)]
+                if is_sparse:
+                    self._add_tokens(prepared[0], deltas[0])
+                else:
+                    self._sums.add_gradients(
+                        self._name, self._part, self._gradients(prepared, deltas)
+                    )
+
+    def _size(self, is_sparse: bool) -> int:
+        """How many numbers an example needs."""
+        sites = [(use.site, self._layouts[use.site]) for use in self.uses]
+        rows = sum((s.prepared_size + _gathered_size(s, at)) * at.positions for s, at in sites)
+        if is_sparse:
+            return rows + sum(s.output_shape[-1] * at.positions for s, at in sites)
+        return rows + max(use.gradient_size for use in self.uses)
+
+    def _add_tokens(self, tokens: Tensor | None, delta: Tensor) -> None:
+        table = self._terms[0].table
+        assert table is not None
+        assert tokens is not None
+        rows, gradients = table.sparse_gradients(tokens, delta)
+        total = self._sums.total(self._name, self._part, gradients[0])
+        total.index_add_(0, rows, self._sums.power(gradients))
 
     def _gradients(self, prepared: list[Tensor | None], deltas: list[Tensor]) -> Tensor:
         total = None
         for term, inputs, delta in zip(self._terms, prepared, deltas, strict=True):
-            if total is not None and inputs is not None and (table := _sparse_site(term.use)):
-                table.add_to(total, inputs, delta)  # spares a second table for a tied embedding
+            if total is not None and inputs is not None and term.table is not None:
+                # This spares a second table for a tied embedding.
+                term.table.add_to(total, inputs.to(total.device), delta.to(total.device))
             else:
                 gradients = term.use.pull_back(term.use.site.gradients(inputs, delta))
-                total = gradients if total is None else total.add_(gradients)
+                total = gradients if total is None else total.add_(gradients.to(total.device))
         assert total is not None
         return total

@@ -2,51 +2,45 @@
 
 import math
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
 
-from limpet.data.batches import Batch, example_shapes, take
-from limpet.gradients.backward import send_backward
-from limpet.gradients.graph import Node
+from limpet.data.batches import Batch, take
+from limpet.errors import UnsupportedError
+from limpet.gradients.backward import Reducer, Stream
+from limpet.gradients.budget import Footprints, example_bytes
 from limpet.gradients.planning import Plan, Planner
+from limpet.gradients.runs import Run, Runs
 from limpet.likelihoods import Distribution
-from limpet.support.precision import wide_dtype
 from limpet.task import Task
 
 CPU_BUDGET = 192 * 2**20
 ACCELERATOR_BUDGET = 2 * 2**30
-# Each new shape of input is probed at two batch sizes, so its first two chunks are tiny.
-_FIRST_CHUNK, _SECOND_CHUNK = 3, 2
+# The first chunk is audited, which takes as long as measuring it twice more.
+_FIRST_CHUNK = 2
 # Longer float32 sums in one matrix product lose digits, and larger chunks leave the cache.
 _LARGEST_CPU_CHUNK = 4096
 _MANY_PASSES = 500
+# Sampled outcomes are independent and their gradients have mean zero, so the square of a sum of
+# examples' gradients has the mean that the sum of their squares has. It only varies more.
+_MOST_SAMPLED_PASSES = 8
 
-Deltas = dict[Node, Tensor]
-
-_ONE_VECTOR: dict[str, Callable[[Distribution, torch.Generator], Tensor]] = {
+ONE_VECTOR: dict[str, Callable[[Distribution, torch.Generator], Tensor]] = {
     "sample": lambda distribution, generator: distribution.sample(generator),
     "empirical": lambda distribution, _: distribution.empirical(),
     "squared-norm": lambda distribution, _: 2 * distribution.counted_outputs(),
 }
 
 
-class ChunkSums(Protocol):
-    """Reduces the backward passes of one chunk, for the parameters with fast rules."""
-
-    def add(self, deltas: Deltas) -> None: ...
-
-    def finish(self) -> None: ...
-
-
 class Sums(Protocol):
     """What an estimator adds up over a task."""
 
-    def start(self, plan: Plan, distribution: Distribution) -> ChunkSums: ...
+    def start(self, plan: Plan, distribution: Distribution) -> Sequence[Reducer]:
+        """For one chunk's parameters with fast rules."""
 
     def add_gradient(self, name: str, gradient: Tensor) -> None:
         """Take one example's gradient from the general path."""
@@ -63,9 +57,10 @@ def accumulate(task: Task, kind: str, sums: Sums) -> Tally:
 
     The tally is that of all processes.
     """
-    engine = _Engine(task, kind, sums)
-    for batch, examples in task.batches():
-        engine.add_batch(batch, examples)
+    with Runs(task) as runs:
+        engine = _Engine(task, kind, sums, runs)
+        for batch, examples in task.batches():
+            engine.add_batch(batch, examples)
     task.require_counted_targets()
     return Tally(
         sum(task.processes.gather(engine.tally.examples)),
@@ -73,99 +68,141 @@ def accumulate(task: Task, kind: str, sums: Sums) -> Tally:
     )
 
 
+def vectors_of(kind: str, distribution: Distribution, task: Task) -> Iterator[Tensor]:
+    if kind == "exact":
+        yield from distribution.exact()
+    else:
+        yield ONE_VECTOR[kind](distribution, task.generator)
+
+
+def only_rows(vector: Tensor, rows: Tensor) -> Tensor:
+    """The vector of some examples of a whole batch, and zero for the others."""
+    rows = rows.to(vector.device)
+    return torch.zeros_like(vector).index_copy_(0, rows, vector[rows])
+
+
+def plan_of(run: Run, planner: Planner, task: Task) -> Plan:
+    if run.flaw is None:
+        return planner.plan(run.graph, run.outputs)
+    return Plan(run.graph, general=dict.fromkeys(task.parameters, run.flaw))
+
+
 class _Engine:
-    def __init__(self, task: Task, kind: str, sums: Sums) -> None:
+    def __init__(self, task: Task, kind: str, sums: Sums, runs: Runs) -> None:
         self._task = task
         self._kind = kind
         self._sums = sums
+        self._runs = runs
         self._planner = Planner(task.parameters)
-        self._chunk_sizes: dict[Hashable, int] = {}
-        self._probed_twice: set[Hashable] = set()
-        self._float16 = False
+        self._footprints = Footprints()
+        self._on_cpu = True
+        self._audited = False
         self._warned = False
         self.tally = Tally()
 
     def add_batch(self, batch: Batch, examples: int) -> None:
-        shapes = example_shapes(batch)
+        if self._task.is_whole(batch):
+            self._add_whole(batch)
+            self._count(examples)
+            return
+        if examples > 1 and self._footprints.bound(batch) is None:
+            self._weigh(take(batch, slice(1)))
         start = 0
         while start < examples:
-            size = self._next_size(examples - start, shapes)
-            self._add_chunk(take(batch, slice(start, start + size)), size, shapes)
+            size = self._next_size(batch, examples - start)
+            self._add_chunk(take(batch, slice(start, start + size)), size)
+            self._count(size)
             start += size
-            self.tally.examples += size
-            self._task.progress.advance(size)
 
-    def _next_size(self, left: int, shapes: Hashable) -> int:
-        if shapes not in self._chunk_sizes:
-            return left if left <= _FIRST_CHUNK + 1 else _FIRST_CHUNK
-        size = self._chunk_sizes[shapes]
-        if shapes not in self._probed_twice:
-            self._probed_twice.add(shapes)
-            size = min(size, _SECOND_CHUNK)
-        return math.ceil(left / math.ceil(left / size))
+    def _count(self, examples: int) -> None:
+        self.tally.examples += examples
+        self._task.progress.advance(examples)
 
-    def _add_chunk(self, chunk: Batch, examples: int, shapes: Hashable) -> None:
+    def _weigh(self, example: Batch) -> None:
+        """A run that is thrown away: one example's graph does not show which layers are shared."""
+        try:
+            run = self._runs.run(example)
+        except (UnsupportedError, torch.OutOfMemoryError):
+            raise
+        except Exception:  # some models need company, and any other fault will show again
+            return
+        self._note_footprint(example, self._planner.sketch(run.graph, run.outputs), run)
+
+    def _note_footprint(self, chunk: Batch, plan: Plan, run: Run) -> None:
+        self._on_cpu = run.outputs.is_cpu
+        if not self._footprints.knows(chunk):
+            passes = self._passes(run.distribution)
+            self._footprints.note(chunk, example_bytes(plan, run.outputs, passes))
+
+    def _next_size(self, batch: Batch, left: int) -> int:
+        each = self._footprints.bound(batch)
+        if each is None:
+            fitting = _FIRST_CHUNK + 1
+        elif self._on_cpu:
+            fitting = max(1, min(CPU_BUDGET // each, _LARGEST_CPU_CHUNK))
+        else:
+            fitting = max(1, ACCELERATOR_BUDGET // each)
+        if not self._audited and left > _FIRST_CHUNK + 1:
+            return min(fitting, _FIRST_CHUNK)
+        return math.ceil(left / math.ceil(left / fitting))
+
+    def _add_chunk(self, chunk: Batch, examples: int) -> None:
         generator = self._task.generator
         draws = generator.get_state()
-        general = self._add_fast(chunk, shapes)
-        if general and examples > 1:
+        run = self._runs.run(chunk)
+        plan = self._add_fast(run)
+        self._note_footprint(chunk, plan, run)
+        self._audited = self._audited or examples > 1
+        if general := list(plan.general):
             generator.set_state(draws)  # so that both paths see the same sampled targets
+            if examples == 1:
+                self._add_general(run, general, None)
+                return
+            del run, plan
             for example in range(examples):
-                distribution = self._task.distribution(take(chunk, slice(example, example + 1)))
-                self._run_passes(distribution, [], general, None)
+                alone = self._runs.run(take(chunk, slice(example, example + 1)))
+                self._add_general(alone, general, None)
+                del alone
 
-    def _add_fast(self, chunk: Batch, shapes: Hashable) -> list[str]:
-        """Returns the parameters that are left for the general path."""
-        distribution = self._task.distribution(chunk)
-        self._warn_of_many_passes(distribution)
-        plan = self._planner.plan(distribution.outputs, shapes)
-        if shapes not in self._chunk_sizes:
-            self._chunk_sizes[shapes] = self._chunk_size(plan, distribution)
-            self._float16 = self._float16 or plan.graph.has_float16()
+    def _add_whole(self, batch: Batch) -> None:
+        """The examples may be coupled, so the general path sends each one's vector by itself."""
+        generator = self._task.generator
+        draws = generator.get_state()
+        run = self._runs.run(batch)
+        if general := list(self._add_fast(run).general):
+            generator.set_state(draws)
+            passes = len(batch.rows)
+            passes = min(passes, _MOST_SAMPLED_PASSES) if self._kind == "sample" else passes
+            self._warn_of_many_passes(passes * self._passes(run.distribution))
+            self._add_general(run, general, batch.rows.tensor_split(passes))
+
+    def _add_fast(self, run: Run) -> Plan:
+        self._warn_of_many_passes(self._passes(run.distribution))
+        plan = plan_of(run, self._planner, self._task)
         for name in plan.uses.keys() - self.tally.treatments.keys() | plan.general.keys():
             self.tally.treatments[name] = plan.treatment(name)
+        if plan.uses:
+            with torch.no_grad():
+                reducers = self._sums.start(plan, run.distribution)
+                stream = Stream(run.outputs, reducers, rescale=plan.graph.has_float16)
+                vectors = vectors_of(self._kind, run.distribution, self._task)
+                for vector, last in _with_last(vectors):
+                    stream.send(vector, last=last)
+                    self._task.progress.advance()
+        return plan
 
-        nodes = list(dict.fromkeys(use.site.node for uses in plan.uses.values() for use in uses))
-        general = list(plan.general)
-        with torch.no_grad():
-            sums = self._sums.start(plan, distribution)
-            alone = len(distribution.outputs) == 1
-            self._run_passes(distribution, nodes, general if alone else [], sums)
-            sums.finish()
-        return general
-
-    def _run_passes(
-        self,
-        distribution: Distribution,
-        nodes: list[Node],
-        names: list[str],
-        sums: ChunkSums | None,
-    ) -> None:
-        outputs, parameters = distribution.outputs, self._task.parameters
-        targets = [GradientEdge(node, 0) for node in nodes] + [parameters[name] for name in names]
-        if not targets:
-            return
-        for vector in self._vectors(distribution):
-            results = send_backward(outputs, vector, targets, rescale=self._float16)
-            if sums is not None:
-                sums.add({n: d for n, d in zip(nodes, results, strict=False) if d is not None})
-            for name, gradient in zip(names, results[len(nodes) :], strict=True):
-                if gradient is not None:
-                    self._sums.add_gradient(name, gradient)
-            del results, vector  # before the next pass allocates as much again
-            self._task.progress.advance()
-
-    def _vectors(self, distribution: Distribution) -> Iterator[Tensor]:
-        if self._kind == "exact":
-            yield from distribution.exact()
-        else:
-            yield _ONE_VECTOR[self._kind](distribution, self._task.generator)
+    @torch.no_grad()
+    def _add_general(self, run: Run, names: list[str], groups: Sequence[Tensor] | None) -> None:
+        for vector in vectors_of(self._kind, run.distribution, self._task):
+            for part in [vector] if groups is None else (only_rows(vector, g) for g in groups):
+                run.gradients(part, names, self._sums.add_gradient)
+                self._task.progress.advance()
 
     def _passes(self, distribution: Distribution) -> int:
         return distribution.exact_passes if self._kind == "exact" else 1
 
-    def _warn_of_many_passes(self, distribution: Distribution) -> None:
-        if not self._warned and (passes := self._passes(distribution)) > _MANY_PASSES:
+    def _warn_of_many_passes(self, passes: int) -> None:
+        if not self._warned and passes > _MANY_PASSES and self._kind == "exact":
             self._warned = True
             warnings.warn(
                 f"The exact Fisher of these outputs takes {passes:,} backward passes for each "
@@ -173,17 +210,13 @@ class _Engine:
                 stacklevel=2,
             )
 
-    def _chunk_size(self, plan: Plan, distribution: Distribution) -> int:
-        """How many examples' activations and δ fit the budget."""
-        outputs = distribution.outputs
-        uses = [use for uses in plan.uses.values() for use in uses]
-        passes = max(1, self._passes(distribution))
-        held: dict[Node, int] = {}
-        for site in (use.site for use in uses):
-            size = math.prod(site.output_shape) * min(site.passes_at_once, passes)
-            held[site.node] = max(size, held.get(site.node, 0))
-        steps = {node for use in uses for node, _ in use.steps}
-        numbers = plan.graph.activations(skip=steps) + sum(held.values()) + 3 * outputs.numel()
-        budget = CPU_BUDGET if outputs.is_cpu else ACCELERATOR_BUDGET
-        fitting = budget * len(outputs) // max(1, numbers * wide_dtype(outputs).itemsize)
-        return max(1, min(fitting, _LARGEST_CPU_CHUNK) if outputs.is_cpu else fitting)
+
+def _with_last(vectors: Iterable[Tensor]) -> Iterator[tuple[Tensor, bool]]:
+    """Each is handed out before the next but one is made."""
+    previous = None
+    for vector in vectors:
+        if previous is not None:
+            yield previous, False
+        previous = vector
+    if previous is not None:
+        yield previous, True

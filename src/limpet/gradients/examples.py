@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
 
-from limpet.data.batches import example_shapes, take
-from limpet.gradients.backward import send_backward
-from limpet.gradients.engine import _ONE_VECTOR, CPU_BUDGET
+from limpet.data.batches import take
+from limpet.gradients.backward import Deltas, Stream
+from limpet.gradients.engine import CPU_BUDGET, ONE_VECTOR, only_rows, plan_of, vectors_of
 from limpet.gradients.planning import Plan, Planner
+from limpet.gradients.runs import Run, Runs
 from limpet.likelihoods import Distribution
 from limpet.support.arguments import check_choice
+from limpet.support.precision import wide_dtype
 from limpet.task import Task
 
 Vectors = Callable[[Distribution], Iterable[Tensor]]
@@ -59,50 +61,65 @@ def example_gradients(task: Task, kind: str | Vectors = "exact") -> Iterator[Exa
     Reference: Martens, "New insights and perspectives on the natural gradient method", 2020.
     """
     if isinstance(kind, str):
-        check_choice("kind", kind, ["exact", *_ONE_VECTOR])
+        check_choice("kind", kind, ["exact", *ONE_VECTOR])
 
-    def vectors(distribution: Distribution) -> Iterable[Tensor]:
-        if not isinstance(kind, str):
-            return kind(distribution)
-        if kind == "exact":
-            return distribution.exact()
-        return [_ONE_VECTOR[kind](distribution, task.generator)]
-
+    vectors = partial(vectors_of, kind, task=task) if isinstance(kind, str) else kind
     planner = Planner(task.parameters)
     size = max(1, min(8, CPU_BUDGET // (8 * sum(p.numel() for p in task.parameters.values()))))
-    for batch, examples in task.batches():
-        for start in range(0, examples, size):
-            chunk = take(batch, slice(start, start + size))
-            distribution = task.distribution(chunk)
-            plan = planner.plan(distribution.outputs, example_shapes(chunk))
-            passes = (_gradients(task, plan, distribution, v) for v in vectors(distribution))
-            yield ExampleGradients(len(distribution.outputs), passes)
+    with Runs(task) as runs:
+        for batch, examples in task.batches():
+            whole = runs.run(batch) if task.is_whole(batch) else None
+            whole_plan = whole and plan_of(whole, planner, task)
+            for start in range(0, examples, size):
+                piece = slice(start, start + size)
+                run = whole or runs.run(take(batch, piece))
+                plan = whole_plan or plan_of(run, planner, task)
+                rows = batch.rows[piece] if whole else torch.arange(len(run.outputs), device="cpu")
+                passes = map(partial(_gradients, task, run, plan, rows), vectors(run.distribution))
+                yield ExampleGradients(len(rows), passes)
     task.require_counted_targets()
 
 
 @torch.no_grad()
-def _gradients(
-    task: Task, plan: Plan, distribution: Distribution, vector: Tensor
-) -> dict[str, Tensor]:
-    outputs, rescale = distribution.outputs, plan.graph.has_float16()
+def _gradients(task: Task, run: Run, plan: Plan, rows: Tensor, vector: Tensor) -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
-    uses = [(name, use) for name, uses in plan.uses.items() for use in uses]
-    edges = [GradientEdge(use.site.node, 0) for _, use in uses]
-    deltas = send_backward(outputs, vector, edges, rescale=rescale) if uses else []
-    for (name, use), delta in zip(uses, deltas, strict=True):
-        if delta is not None:
-            site, layout = use.site, plan.layouts[use.site]
-            inputs = None if site.inputs is None else site.prepare(layout.by_example(site.inputs))
-            term = use.pull_back(site.gradients(inputs, layout.by_example(site.rows(delta))))
-            found[name] = found[name] + term if name in found else term
-    for example in range(len(outputs) if plan.general else 0):
-        alone = torch.zeros_like(vector)
-        alone[example] = vector[example]
-        targets = [task.parameters[name] for name in plan.general]
-        results = send_backward(outputs, alone, targets, rescale=rescale)
-        for name, gradient in zip(plan.general, results, strict=True):
-            if gradient is not None:
-                if name not in found:
-                    found[name] = gradient.new_zeros(len(outputs), *gradient.shape)
-                found[name][example] = gradient
+
+    def stack_of(name: str) -> Tensor:
+        if name not in found:
+            parameter = task.parameters[name]
+            shape = (len(rows), *parameter.shape)
+            found[name] = parameter.new_zeros(shape, dtype=wide_dtype(parameter))
+        return found[name]
+
+    reducers = [_Stacked(plan, name, rows, partial(stack_of, name)) for name in plan.uses]
+    Stream(run.outputs, reducers, rescale=plan.graph.has_float16).send(vector, last=True)
+    for place, row in enumerate(rows.split(1) if plan.general else ()):
+
+        def receive(name: str, gradient: Tensor, place: int = place) -> None:
+            stack_of(name)[place] = gradient
+
+        run.gradients(only_rows(vector, row), plan.general, receive)
     return found
+
+
+class _Stacked:
+    """One parameter's gradients for some rows of the outputs, by its fast rules."""
+
+    def __init__(self, plan: Plan, name: str, rows: Tensor, stack: Callable[[], Tensor]) -> None:
+        self.uses = plan.uses[name]
+        self._layouts = plan.layouts
+        self._rows = rows
+        self._stack = stack
+
+    def add(self, deltas: Deltas) -> None:
+        for use in self.uses:
+            site, layout = use.site, self._layouts[use.site]
+            if site.node in deltas:
+                inputs = None if site.inputs is None else layout.by_example(site.inputs, self._rows)
+                delta = layout.by_example(site.rows(deltas[site.node]), self._rows)
+                term = site.gradients(None if inputs is None else site.prepare(inputs), delta)
+                stack = self._stack() if use.part is None else self._stack()[:, use.part]
+                stack += use.pull_back(term).to(stack.device)
+
+    def finish(self) -> None:
+        pass

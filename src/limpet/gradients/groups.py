@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from limpet.data.batches import Batch, take
-from limpet.gradients.backward import send_backward
-from limpet.gradients.graph import Graph
+from limpet.data.batches import take
+from limpet.gradients.engine import only_rows
+from limpet.gradients.runs import Runs
 from limpet.task import Task
 
 
@@ -14,30 +14,29 @@ def group_gradients(task: Task, group_size: int) -> Iterator[tuple[dict[str, Ten
     """Each group's summed gradient of the log-likelihood, and its size. The last may be short."""
     total: dict[str, Tensor] = {}
     filled = 0
-    for batch, examples in task.batches():
-        start = 0
-        while start < examples:
-            size = min(examples - start, group_size - filled)
-            for name, gradient in _gradients(task, take(batch, slice(start, start + size))):
-                total[name] = total[name] + gradient if name in total else gradient
-            start, filled = start + size, filled + size
-            task.progress.advance(size)
-            if filled == group_size:
-                yield total, filled
-                total, filled = {}, 0
+
+    def add(name: str, gradient: Tensor) -> None:
+        total[name] = total[name] + gradient if name in total else gradient
+
+    with Runs(task) as runs:
+        for batch, examples in task.batches():
+            whole = runs.run(batch) if task.is_whole(batch) else None
+            start = 0
+            while start < examples:
+                size = min(examples - start, group_size - filled)
+                piece = slice(start, start + size)
+                run = whole or runs.run(take(batch, piece))
+                vector = run.distribution.empirical()
+                run.gradients(
+                    only_rows(vector, batch.rows[piece]) if whole else vector, task.parameters, add
+                )
+                del run, vector  # before the next forward pass
+                start, filled = start + size, filled + size
+                task.progress.advance(size)
+                if filled == group_size:
+                    yield total, filled
+                    total, filled = {}, 0
+            del whole
     task.require_counted_targets()
     if filled:
         yield total, filled
-
-
-def _gradients(task: Task, piece: Batch) -> list[tuple[str, Tensor]]:
-    distribution = task.distribution(piece)
-    parameters, graph = task.parameters, Graph(distribution.outputs)
-    graph.refuse_hidden_parameters()
-    gradients = send_backward(
-        distribution.outputs,
-        distribution.empirical(),
-        list(parameters.values()),
-        rescale=graph.has_float16(),
-    )
-    return [(name, g) for name, g in zip(parameters, gradients, strict=True) if g is not None]

@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from limpet.data.batches import Batch
 from limpet.gradients.graph import Graph
+from limpet.gradients.repairs import repair
 from limpet.support.precision import wide_dtype
 from limpet.task import Task
 
@@ -56,7 +57,8 @@ def _add_batch(task: Task, batch: Batch, vector: Vector, total: Vector) -> float
     loss = task.distribution(batch).loss()
     graph = Graph(loss)
     graph.refuse_hidden_parameters()
-    if graph.has_float16():
+    repair(graph)
+    if graph.has_float16:
         raise ValueError(
             "The forward pass casts to float16, in which second derivatives underflow to zero. "
             "Leave autocast out of `forward=` for HessianFree, or use bfloat16."

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from limpet.gradients.backward import Deltas, Reducer
 from limpet.gradients.diagonal_sums import DiagonalSums, piece_size
-from limpet.gradients.engine import ChunkSums, Deltas
 from limpet.gradients.graph import RESHAPES, Graph, Node, operation, output_shape
 from limpet.gradients.layer_sums import LayerSums, Totals, layer_term
+from limpet.gradients.layouts import Layout
 from limpet.gradients.planning import Plan
 from limpet.gradients.routes import Use
-from limpet.gradients.rules.base import Layout, Product
+from limpet.gradients.rules.base import Product
 from limpet.gradients.rules.convolution import Convolution
 from limpet.gradients.rules.elementwise import Shift
 from limpet.gradients.rules.linear import Linear
@@ -57,18 +58,20 @@ class KroneckerSums:
             layers.setdefault(blocks, {})[key] = values
         return [layer_term(b, totals, examples, self._rank, merges) for b, totals in layers.items()]
 
-    def start(self, plan: Plan, distribution: Distribution) -> ChunkSums:
+    def start(self, plan: Plan, distribution: Distribution) -> list[Reducer]:
         biases = {
             node: name
             for name, uses in plan.uses.items()
             if name not in self.unfactored and (node := _biased_node(plan.graph, uses)) is not None
         }
+        masks = _masks(distribution)
         layers, too_wide, bytes_before, rank = [], [], self._bytes, self._rank
         for name, uses in plan.uses.items():
             site = uses[0].site
             if name in self.unfactored or not isinstance(site, Product):
                 continue
-            if reason := _why_unfactored(uses, dense=rank is None):
+            routed = "the data routes its rows" if plan.is_routed(name) else None
+            if reason := _why_unfactored(uses, dense=rank is None) or routed:
                 self.unfactored[name] = reason
                 too_wide += [name] if reason == _TOO_WIDE else []
                 continue
@@ -80,15 +83,15 @@ class KroneckerSums:
                 self._layers[blocks] = LayerSums(blocks, site.groups, site.input_order(), rank)
                 entries = _factor_entries(blocks, site.groups) if rank is None else 0
                 self._bytes += entries * wide_dtype(self._parameters[name]).itemsize
-            layers.append(_LayerChunk(self._layers[blocks], site, plan.layouts[site], distribution))
+            sums, layout = self._layers[blocks], plan.layouts[site]
+            layers.append(_LayerChunk(sums, uses, site, layout, distribution, masks))
         _warn_of_size(too_wide, bytes_before, self._bytes)  # no factor is allocated yet
 
         factored = {block.name for layer in layers for block in layer.sums.blocks}
         rest = [name for name in plan.uses if name not in factored]
         for name in rest:
             self.unfactored.setdefault(name, "it is not the weight or bias of a factored layer")
-        diagonal = self.diagonal.start(plan, distribution, rest)
-        return _ChunkSums(layers, diagonal, _masks(distribution))
+        return [*layers, *self.diagonal.start(plan, distribution, rest)]
 
 
 def _why_unfactored(uses: list[Use], *, dense: bool) -> str | None:
@@ -96,7 +99,7 @@ def _why_unfactored(uses: list[Use], *, dense: bool) -> str | None:
     assert isinstance(site, Product)
     if len(uses) > 1:
         return "it is tied or used more than once"
-    if not use.plain:
+    if not use.plain or use.part is not None:
         return "it is transformed before its use"
     if isinstance(site, Convolution) and site.transposed:
         return "it belongs to a transposed convolution"
@@ -131,7 +134,8 @@ def _warn_of_size(too_wide: list[str], bytes_before: int, bytes_now: int) -> Non
 def _biased_node(graph: Graph, uses: list[Use]) -> Node | None:
     """The product that a parameter is the bias of, if that is its only use."""
     use, site = uses[0], uses[0].site
-    if len(uses) > 1 or not use.plain or type(site) not in (Shift, ChannelBias):
+    is_whole = len(uses) == 1 and use.plain and use.part is None
+    if not is_whole or type(site) not in (Shift, ChannelBias):
         return None
     if operation(site.node) in ("Addmm", "Convolution"):
         return site.node if use.shape == site.output_shape[1:2] else None
@@ -174,30 +178,32 @@ def _row_weights(distribution: Distribution, piece: slice, vectors: int) -> Tens
 @dataclass
 class _LayerChunk:
     sums: LayerSums
+    uses: list[Use]
     site: Product
     layout: Layout
     distribution: Distribution
+    masks: list[Tensor]
     reached: Tensor | None = None
     """Which vectors any backward pass has reached, as (examples, vectors)."""
 
-    def add(self, delta: Tensor, track_reach: bool) -> None:
-        vectors = self.site.output_vectors(self.layout.by_example(delta))
+    def add(self, deltas: Deltas) -> None:
+        vectors = self.site.output_vectors(self.layout.by_example(deltas[self.site.node]))
         self.sums.add_outputs(vectors)
-        if track_reach:
+        if self.masks:
             reached = vectors.any(3).any(1)
             self.reached = reached if self.reached is None else self.reached | reached
 
-    def _present(self, masks: list[Tensor], reached: Tensor) -> Tensor:
+    def _present(self, reached: Tensor) -> Tensor:
         """Padding stays out of A. A masked position that others read, such as a prompt, is none."""
         unmasked = torch.ones_like(reached)
-        for mask in masks:
+        for mask in self.masks:
             unmasked &= _by_vector(mask, reached.shape[1]).any(2).to(reached.device)
         return reached | unmasked
 
-    def finish(self, masks: list[Tensor]) -> None:
-        if masks and self.reached is None:
+    def finish(self) -> None:
+        if self.masks and self.reached is None:
             return
-        present = None if self.reached is None else self._present(masks, self.reached)
+        present = None if self.reached is None else self._present(self.reached)
         assert self.site.inputs is not None
         inputs = self.layout.by_example(self.site.inputs)
         # Pieces are larger than the diagonal's, since each must repay a pass over the factor.
@@ -211,21 +217,3 @@ class _LayerChunk:
                     present[piece] if weights is None else weights.to(vectors) * present[piece]
                 )
             self.sums.add_inputs(vectors, weights)
-
-
-@dataclass
-class _ChunkSums:
-    layers: list[_LayerChunk]
-    diagonal: ChunkSums
-    masks: list[Tensor]
-
-    def add(self, deltas: Deltas) -> None:
-        self.diagonal.add(deltas)
-        for layer in self.layers:
-            if layer.site.node in deltas:
-                layer.add(deltas[layer.site.node], track_reach=bool(self.masks))
-
-    def finish(self) -> None:
-        self.diagonal.finish()
-        for layer in self.layers:
-            layer.finish(self.masks)

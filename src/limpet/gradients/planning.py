@@ -1,21 +1,18 @@
-"""Choosing, for each parameter, between the fast rules and the general path."""
+"""Choosing, for each parameter of one graph, between the fast rules and the general path."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 from torch import Tensor
 
 from limpet.gradients.graph import Graph, Node
+from limpet.gradients.layouts import Layout, Regular, Routed
+from limpet.gradients.ownership import Ownership
 from limpet.gradients.probe import Probe
 from limpet.gradients.routes import NoRule, Use, find_uses
-from limpet.gradients.rules import site_at
-from limpet.gradients.rules.base import Layout, Site
-
-_MOST_GRAPHS_REMEMBERED = 512
-
-_Layouts = dict[tuple[int, int], set[Layout | None]]
-"""What the probes have settled, by a site's place in the graph and its slot."""
+from limpet.gradients.rules import sites_at
+from limpet.gradients.rules.base import Site
 
 
 @dataclass
@@ -28,115 +25,147 @@ class Plan:
     general: dict[str, str] = field(default_factory=dict)
     """The reason, for each parameter that no fast rule covers."""
 
+    def is_routed(self, name: str) -> bool:
+        return any(isinstance(self.layouts[use.site], Routed) for use in self.uses[name])
+
     def treatment(self, name: str) -> str:
         if name in self.general:
             return f"general path, one example at a time: {self.general[name]}"
         uses = self.uses[name]
         rules = " and ".join(sorted({use.site.name for use in uses}))
         times = "its only use" if len(uses) == 1 else "all its uses, summed before squaring"
-        return f"fast rule ({rules}), verified for {times}"
+        routed = ": the data routes its rows, each traced to one example"
+        return f"fast rule ({rules}), verified for {times}{routed * self.is_routed(name)}"
 
 
 class Planner:
-    """Plans graph after graph, and probes only what it has not seen verified before."""
+    """Each graph's layouts are proved or probed on that graph. What is remembered is only caution.
+
+    The first graph with a new route or a new kind of operation is also audited: the formulas are
+    compared with autograd, and the proofs with a probe.
+    """
 
     def __init__(self, parameters: dict[str, Tensor]) -> None:
         self._parameters = parameters
-        self._layouts: dict[Hashable, _Layouts] = {}
+        self._shared: set[Hashable] = set()
+        """Uses that have failed a probe, and are not probed again."""
         self._totals_agree: dict[Hashable, bool] = {}
+        self._audited: set[Hashable] = set()
+        self._kinds: set[type] = set()
+        self._proofs_hold = True
 
-    def plan(self, outputs: Tensor, input_shapes: Hashable) -> Plan:
-        graph = Graph(outputs)
-        graph.refuse_hidden_parameters()
-        sites = _Sites(graph, outputs, self._known_layouts(graph, input_shapes, len(outputs)))
-        # A site that fails its probe sends its parameters on to sites above it, yet to be probed.
-        while True:
-            plan = Plan(graph)
-            for name, parameter in self._parameters.items():
-                if parameter in graph.leaves:
-                    try:
-                        plan.uses[name] = find_uses(graph, parameter, sites.usable)
-                    except NoRule as reason:
-                        plan.general[name] = str(reason)
-            if sites.verify([use.site for uses in plan.uses.values() for use in uses]):
-                break
-        plan.layouts = sites.layouts
-        self._check_totals(plan, sites)
-        return plan
-
-    def _known_layouts(self, graph: Graph, input_shapes: Hashable, examples: int) -> _Layouts:
-        structure = graph.structure() if examples > 1 else None
-        if structure is None:
-            return {}
-        if len(self._layouts) >= _MOST_GRAPHS_REMEMBERED:
-            self._layouts.clear()
-        return self._layouts.setdefault((structure, input_shapes), {})
-
-    def _check_totals(self, plan: Plan, sites: "_Sites") -> None:
-        keys = {
-            name: (name, frozenset(use.outline for use in uses)) for name, uses in plan.uses.items()
-        }
-        if unchecked := [name for name, key in keys.items() if key not in self._totals_agree]:
-            routes = [(self._parameters[name], plan.uses[name]) for name in unchecked]
-            for name, agrees in zip(unchecked, sites.probe.totals_agree(routes), strict=True):
-                self._totals_agree[keys[name]] = agrees
+    def plan(self, graph: Graph, outputs: Tensor) -> Plan:
+        sites = _Sites(graph, outputs, self._shared, proofs=self._proofs_hold)
+        plan = self._routes(graph, sites)
+        keys = {n: (n, frozenset(use.outline for use in uses)) for n, uses in plan.uses.items()}
+        unchecked = {n: self._parameters[n] for n in keys if keys[n] not in self._totals_agree}
+        if unchecked:
+            verdicts = sites.probe.totals_agree(unchecked, plan.uses)
+            self._totals_agree |= {keys[name]: agrees for name, agrees in verdicts.items()}
+        if len(outputs) > 1 and self._proofs_hold:
+            is_new = not self._kinds >= graph.kinds
+            names = [name for name, key in keys.items() if is_new or key not in self._audited]
+            self._kinds |= graph.kinds
+            self._audited.update(keys.values())
+            # A hook on a gradient can do anything, and leaves no mark in the graph.
+            if not sites.proofs_agree([use.site for name in names for use in plan.uses[name]]):
+                self._proofs_hold = False
+                return self.plan(graph, outputs)
         for name, key in keys.items():
             if not self._totals_agree[key]:
                 del plan.uses[name]
                 plan.general[name] = "the fast rule did not reproduce autograd's gradient"
+        return plan
+
+    def sketch(self, graph: Graph, outputs: Tensor) -> Plan:
+        """Of one example's graph, unchecked: enough to tell how much memory an example takes."""
+        return self._routes(graph, _Sites(graph, outputs, set(), proofs=False))
+
+    def _routes(self, graph: Graph, sites: "_Sites") -> Plan:
+        plan = Plan(graph, layouts=sites.layouts)
+        names = [name for name, parameter in self._parameters.items() if parameter in graph.leaves]
+        left = names
+        # A site that fails its probe sends its parameters on to sites above it, yet to be probed.
+        while left:
+            for name in left:
+                try:
+                    plan.uses[name] = sites.uses(name, self._parameters[name])
+                except NoRule as reason:
+                    plan.uses.pop(name, None)
+                    plan.general[name] = str(reason)
+            left = sites.verify({name: plan.uses[name] for name in left if name in plan.uses})
+        plan.uses = {name: plan.uses[name] for name in names if plan.uses.get(name)}
+        return plan
 
 
 class _Sites:
     """The sites of one graph, and what is known of their layouts."""
 
-    def __init__(self, graph: Graph, outputs: Tensor, known: _Layouts) -> None:
+    def __init__(
+        self, graph: Graph, outputs: Tensor, shared: set[Hashable], *, proofs: bool
+    ) -> None:
         self._graph = graph
         self._outputs = outputs
-        self._known = known
-        self._sites: dict[tuple[Node, int], Site | None] = {}
+        self._shared = shared
+        self._ownership = Ownership(graph, outputs) if proofs and len(outputs) > 1 else None
+        self._sites: dict[tuple[Node, int], list[Site] | None] = {}
+        self._proved: set[Site] = set()
+        self._refuted: set[Site] = set()
         self.layouts: dict[Site, Layout] = {}
 
     @cached_property
     def probe(self) -> Probe:
-        return Probe(self._outputs)
+        return Probe(self._graph, self._outputs)
 
-    def _place(self, site: Site) -> tuple[int, int]:
-        return self._graph.position[site.node], site.slot
+    def uses(self, name: str, parameter: Tensor) -> list[Use]:
+        """Proved sites come first: the addition above a shared table spares that table a probe."""
+        find = partial(find_uses, self._graph, parameter, self._at)
+        try:
+            return find(lambda use: use.site in self.layouts, through_products=False)
+        except NoRule:
+            return find(partial(self._may_split, name))
 
-    def usable(self, node: Node, slot: int) -> Site | None:
-        """The site at this operand, unless its rows are known not to split into examples."""
+    def _may_split(self, name: str, use: Use) -> bool:
+        if use.site in self.layouts:
+            return True
+        is_hopeless = use.site in self._refuted or use.site.row_count == 1
+        return not is_hopeless and (name, use.outline) not in self._shared
+
+    def _at(self, node: Node, slot: int) -> list[Site] | None:
         if (node, slot) not in self._sites:
-            site = site_at(node, slot)
-            self._sites[node, slot] = site if site is not None and self._may_split(site) else None
+            found = sites_at(node, slot)
+            # An expert that is given no token has no gradient.
+            sites = None if found is None else [s for s in found if 0 not in s.output_shape]
+            self._sites[node, slot] = sites
+            for site in sites or ():
+                self._prove(site)
         return self._sites[node, slot]
 
-    def _may_split(self, site: Site) -> bool:
-        examples = len(self._outputs)
-        if site.row_count % examples or 0 in site.output_shape:
-            return False
-        if examples == 1:
-            self.layouts[site] = Layout(1, 1, site.row_count)
-            return True
-        found = self._known.get(self._place(site), set())
-        if None in found:
-            return False
-        # At one batch size, a shared table can pass for examples by chance. At two, it cannot.
-        patterns = {(layout.outer, layout.inner) for layout in found if layout is not None}
-        if len(found) > 1 and len(patterns) == 1:
-            outer, inner = patterns.pop()
-            if outer * examples * inner == site.row_count:
-                self.layouts[site] = Layout(outer, examples, inner)
-        return True
+    def _prove(self, site: Site) -> None:
+        if len(self._outputs) == 1:
+            self.layouts[site] = Regular(1, 1, site.row_count)
+        elif self._ownership is not None and self._ownership.knows(site):
+            if (layout := self._ownership.layout(site)) is None:
+                self._refuted.add(site)
+            else:
+                self.layouts[site] = layout
+                self._proved.add(site)
 
-    def verify(self, sites: list[Site]) -> bool:
-        """Probe the sites whose layout is unknown, and say whether they all have one."""
-        unknown = [site for site in dict.fromkeys(sites) if site not in self.layouts]
-        if unknown:
-            for site, finding in zip(unknown, self.probe.find_layouts(unknown), strict=True):
-                if finding.settled:
-                    self._known.setdefault(self._place(site), set()).add(finding.layout)
-                if finding.layout is None:
-                    self._sites[site.node, site.slot] = None
-                else:
-                    self.layouts[site] = finding.layout
-        return all(site in self.layouts for site in unknown)
+    def verify(self, routes: dict[str, list[Use]]) -> list[str]:
+        """Probe the sites whose layout is unknown, and name the parameters of those that fail."""
+        unknown = [(n, u) for n, uses in routes.items() for u in uses if u.site not in self.layouts]
+        if not unknown:
+            return []
+        for site, layout in self.probe.layouts({use.site: None for _, use in unknown}).items():
+            if layout is None:
+                self._refuted.add(site)
+            else:
+                self.layouts[site] = layout
+        failed = [(name, use) for name, use in unknown if use.site in self._refuted]
+        self._shared.update((name, use.outline) for name, use in failed)
+        return list(dict.fromkeys(name for name, _ in failed))
+
+    def proofs_agree(self, sites: list[Site]) -> bool:
+        claims = {site: self.layouts[site] for site in sites if site in self._proved}
+        found = self.probe.layouts(claims) if claims else {}
+        return all(found[site] is claim for site, claim in claims.items())

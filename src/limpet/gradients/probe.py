@@ -1,132 +1,235 @@
-"""Numerical checks that a fast rule holds. Types and shapes alone do not prove it."""
+"""Numerical checks, by random vectors sent backward: of layouts, and of the rules' formulas."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
 
-from limpet.gradients.backward import send_backward
-from limpet.gradients.routes import Use
-from limpet.gradients.rules.base import Layout, Site
+from limpet.gradients.backward import Deltas, Reducer, Stream, send_to_parameters
+from limpet.gradients.graph import Graph, output_dtype
+from limpet.gradients.layouts import NOBODY, Layout, Regular, Routed
+from limpet.gradients.routes import Use, by_part
+from limpet.gradients.rules.base import Site
 from limpet.support.precision import agreement_tolerance, wide_dtype
 
 # Signed powers of two, because scaling by them adds no rounding error.
 _SCALES = [sign * 2.0**power for power in (0, 1, -1, 2, -2, 3, -3, -4) for sign in (1, -1)]
+# A row is read along several directions, so that it cannot vanish from all by chance.
+_DIRECTIONS = 4
+_COARSEST = 0.05
+_NOISE_MARGIN = 8
 
 
-@dataclass(frozen=True)
-class Finding:
-    layout: Layout | None
-    """None if no layout gives each row to one example."""
-    settled: bool
-    """False if δ was too sparse to rule out other layouts, so it holds for this batch alone."""
+def noise(shape: tuple[int, ...], like: Tensor, generator: torch.Generator) -> Tensor:
+    """Uniform around zero, where `like` is."""
+    values = torch.empty(shape, dtype=wide_dtype(like), device=generator.device)
+    return values.uniform_(-0.5, 0.5, generator=generator).to(like.device)
 
 
 class Probe:
-    """Sends random vectors backward through one graph."""
+    """Sends one random vector backward through one graph, with each example's part scaled."""
 
-    def __init__(self, outputs: Tensor) -> None:
+    def __init__(self, graph: Graph, outputs: Tensor) -> None:
+        self._graph = graph
         self._outputs = outputs
-        self._generator = torch.Generator().manual_seed(0)
-        vector = self._noise(outputs.shape, outputs)
-        self._vector = vector / vector[0].numel() ** 0.5
+        self._generator = torch.Generator(outputs.device).manual_seed(0)
+        self._vector = noise(outputs.shape, outputs, self._generator)
+        self._vector /= max(1, outputs[0].numel()) ** 0.5
+        self._directions: dict[tuple[int, torch.device, torch.dtype], Tensor] = {}
+        self._unscaled: dict[Site, Tensor] = {}
 
-    def _noise(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
-        noise = torch.rand(shape, generator=self._generator, device="cpu") - 0.5
-        return noise.to(like.device, wide_dtype(like))
+    @cached_property
+    def _scales(self) -> Tensor:
+        """(rounds, examples): a round for each digit of an example's number."""
+        examples, base = len(self._outputs), len(_SCALES)
+        numbers, rounds = torch.arange(examples, device="cpu"), []
+        while (place := base ** len(rounds)) < examples:
+            rounds.append(torch.tensor(_SCALES, device="cpu")[numbers // place % base])
+        return torch.stack(rounds)
 
-    def _deltas(self, vector: Tensor, sites: list[Site]) -> list[Tensor]:
-        edges = [GradientEdge(site.node, 0) for site in sites]
-        deltas = send_backward(self._outputs, vector, edges, rescale=False)
-        return [
-            vector.new_zeros(site.output_shape) if delta is None else delta
-            for site, delta in zip(sites, deltas, strict=True)
-        ]
+    def project(self, site: Site, delta: Tensor) -> Tensor:
+        """δ as (rows, directions)."""
+        rows = site.rows(delta).reshape(site.row_count, -1)
+        key = (rows.shape[1], rows.device, rows.dtype)
+        if key not in self._directions:
+            self._directions[key] = noise((key[0], _DIRECTIONS), rows, self._generator)
+        return (rows @ self._directions[key]).to(self._vector)
 
-    def find_layouts(self, sites: list[Site]) -> list[Finding]:
-        """Which example each row of each site belongs to.
+    def _send(self, sites: list[Site], scale: Tensor | None) -> dict[Site, Tensor]:
+        found: dict[Site, Tensor] = {}
+        stream = Stream(self._outputs, [_Projection(self, s, found) for s in sites], rescale=False)
+        if scale is None:
+            stream.send(self._vector, last=True)
+        else:  # in place and back, which is exact: the outputs may be the largest tensor of all
+            scale = scale.to(self._vector).view(-1, *[1] * (self._vector.ndim - 1))
+            stream.send(self._vector.mul_(scale), last=True)
+            self._vector /= scale
+        return found
+
+    def _on_cpu(self, sites: list[Site], found: dict[Site, Tensor]) -> Tensor:
+        zeros = self._vector.new_zeros
+        pieces = [found[s] if s in found else zeros(s.row_count, _DIRECTIONS) for s in sites]
+        return torch.cat(pieces).cpu()
+
+    def layouts(self, claims: Mapping[Site, Layout | None]) -> dict[Site, Layout | None]:
+        """Which example each row of each site belongs to; the claimed layout, if that fits.
 
         Scale each example's vector by a number of its own. A row that belongs to one example is
         scaled by exactly that number, and a row that several share is not scaled at all.
         """
-        examples, base = len(self._outputs), len(_SCALES)
-        numbers = torch.arange(examples, device="cpu")
-        rounds = [torch.ones(examples, device="cpu")]
-        while (place := base ** (len(rounds) - 1)) < examples:  # one digit of its number a round
-            rounds.append(torch.tensor(_SCALES, device="cpu")[numbers // place % base])
-        scales = torch.stack(rounds)
+        sites, sizes = list(claims), [site.row_count for site in claims]
+        self._unscaled |= self._send([s for s in sites if s not in self._unscaled], None)
+        plain = self._on_cpu(sites, self._unscaled).split(sizes)
+        rounds = [self._on_cpu(sites, self._send(sites, scale)) for scale in self._scales]
+        scaled = torch.stack(rounds).split(sizes, dim=1)
+        readings = {
+            site: _Reading(*pair, self._scales)
+            for site, *pair in zip(sites, plain, scaled, strict=True)
+        }
+        found = {site: readings[site].layout(claims[site], _resolution(site)) for site in sites}
+        if None in found.values() and (rounding := self._rounding(sites, plain)):
+            for site in sites:
+                found[site] = found[site] or readings[site].layout(claims[site], rounding)
+        return found
 
-        directions: dict[Site, Tensor] = {}
-        projections = []
-        for scale in scales.to(self._vector):
-            vector = self._vector * scale.view(-1, *[1] * (self._vector.ndim - 1))
-            for site, delta in zip(sites, self._deltas(vector, sites), strict=True):
-                rows = site.rows(delta).reshape(site.row_count, -1)
-                if site not in directions:
-                    directions[site] = self._noise(rows.shape[1:], rows)
-                projections.append((rows @ directions[site]).to(self._vector))
-        by_site = torch.cat(projections).cpu().view(len(scales), -1)
-        pieces = by_site.split([site.row_count for site in sites], dim=1)
-        return [
-            _fit_layout(piece, scales, _resolution(site))
-            for site, piece in zip(sites, pieces, strict=True)
-        ]
+    def _rounding(self, sites: list[Site], plain: tuple[Tensor, ...]) -> float:
+        """How far a pass differs from itself, as after atomic adds, TensorFloat or underflow."""
+        scale = torch.tensor(_SCALES[-2] if self._graph.has_float16 else 1.0, device="cpu")
+        again = (self._on_cpu(sites, self._send(sites, scale)) / scale).split(list(map(len, plain)))
+        gaps = [(b - a).abs().max() / a.abs().max() for a, b in zip(plain, again, strict=True)]
+        return min(_NOISE_MARGIN * float(torch.stack(gaps).nan_to_num(0).max()), _COARSEST)
 
-    def totals_agree(self, routes: list[tuple[Tensor, list[Use]]]) -> list[bool]:
+    def totals_agree(
+        self, parameters: Mapping[str, Tensor], uses: Mapping[str, list[Use]]
+    ) -> dict[str, bool]:
         """Whether each parameter's rules, summed over the batch, give autograd's own gradient."""
-        sites = list(dict.fromkeys(use.site for _, uses in routes for use in uses))
-        deltas = dict(zip(sites, self._deltas(self._vector, sites), strict=True))
-        parameters = [parameter for parameter, _ in routes]
-        gradients = send_backward(self._outputs, self._vector, parameters, rescale=False)
-        with torch.no_grad():
-            verdicts = [
-                _total_agrees(uses, deltas, gradient).to(self._vector.device)
-                for (_, uses), gradient in zip(routes, gradients, strict=True)
-            ]
-        return torch.stack(verdicts).tolist()
+        totals = {name: _Total(uses[name], parameter) for name, parameter in parameters.items()}
+        sites = dict.fromkeys(use.site for name in parameters for use in uses[name])
+        reducers: list[Reducer] = [*totals.values()]
+        if len(self._outputs) > 1:  # so that `layouts` needs one pass less
+            reducers += [_Projection(self, site, self._unscaled) for site in sites]
+        with Stream(self._outputs, reducers, rescale=False).listening(last=True):
+            send_to_parameters(
+                self._outputs,
+                self._vector,
+                parameters,
+                lambda name, gradient: totals[name].expect(gradient),
+                rescale=False,
+            )
+        verdicts = torch.stack([total.agrees.to(self._vector.device) for total in totals.values()])
+        return dict(zip(totals, verdicts.tolist(), strict=True))
 
 
-def _site_dtype(site: Site) -> torch.dtype:
-    return site.node._input_metadata[0].dtype
+class _Projection:
+    def __init__(self, probe: Probe, site: Site, found: dict[Site, Tensor]) -> None:
+        self._probe = probe
+        self._site = site
+        self._found = found
+        self.uses = [Use(site, (), site.operand_shape)]
+
+    def add(self, deltas: Deltas) -> None:
+        self._found[self._site] = self._probe.project(self._site, deltas[self._site.node])
+
+    def finish(self) -> None:
+        pass
 
 
 def _resolution(site: Site) -> float:
-    return min(100 * torch.finfo(_site_dtype(site)).eps, 0.05)
+    return min(100 * torch.finfo(output_dtype(site.node)).eps, _COARSEST)
 
 
-def _fit_layout(projections: Tensor, scales: Tensor, resolution: float) -> Finding:
-    examples = scales.shape[1]
-    positions = projections.shape[1] // examples
-    noise = resolution * projections[0].abs().max()
-    small = [size for size in range(1, int(positions**0.5) + 1) if positions % size == 0]
-    fitting = []
-    for outer in sorted({*small, *(positions // size for size in small)}):
-        layout = Layout(outer, examples, positions // outer)
-        unscaled = layout.by_example(projections.T) / scales.T.unsqueeze(1)
-        if ((unscaled - unscaled[..., :1]).abs() <= noise).all():
-            fitting.append(layout)
-    if not fitting:
-        return Finding(None, settled=True)
-    reached = (fitting[0].by_example(projections[0]).abs() > noise).any(1).sum()
-    return Finding(fitting[0], settled=len(fitting) == 1 and bool(reached > 1))
+class _Reading:
+    """One site's rows as (rows, directions), and again for each round of scales."""
+
+    def __init__(self, plain: Tensor, scaled: Tensor, scales: Tensor) -> None:
+        self._plain = plain
+        self._scaled = scaled
+        self._scales = scales
+
+    def layout(self, claim: Layout | None, resolution: float) -> Layout | None:
+        limit = resolution * self._plain.abs().max()
+        if claim is not None and self._fits(claim.owners, limit):
+            return claim
+        owners, examples = self._owners(), self._scales.shape[1]
+        if not self._fits(owners, limit):
+            return None
+        # A regular layout spares a copy, and lets a layer have Kronecker factors.
+        positions = len(owners) // examples if len(owners) % examples == 0 else 0
+        small = [size for size in range(1, int(positions**0.5) + 1) if positions % size == 0]
+        for outer in sorted({*small, *(positions // size for size in small)}):
+            regular = Regular(outer, examples, positions // outer)
+            if self._fits(regular.owners, limit):
+                return regular
+        return Routed(owners, examples)
+
+    def _owners(self) -> Tensor:
+        """By the nearest scale in each round."""
+        largest = self._plain.abs().argmax(1, keepdim=True)
+        chosen = self._scaled.gather(2, largest.expand(len(self._scaled), -1, -1))
+        ratios = chosen / self._plain.gather(1, largest)
+        digits = (ratios / torch.tensor(_SCALES, device="cpu") - 1).abs().nan_to_num(0).argmin(2)
+        places = len(_SCALES) ** torch.arange(len(digits), device="cpu")
+        owners = (digits * places[:, None]).sum(0)
+        return owners.where(self._plain.any(1) & (owners < self._scales.shape[1]), NOBODY)
+
+    def _fits(self, owners: Tensor, limit: Tensor) -> bool:
+        expected = self._plain * (owners != NOBODY)[:, None]
+        gaps = self._scaled / self._scales[:, owners, None] - expected
+        return bool(gaps.abs_().max() <= limit and (self._plain - expected).abs_().max() <= limit)
 
 
-def _total_agrees(uses: list[Use], deltas: dict[Site, Tensor], expected: Tensor | None) -> Tensor:
-    if expected is None:
-        return torch.tensor(False)
-    # The gradient may cancel to zero, as a key's bias does, so δ gives the scale too.
-    scale = expected.abs().max()
-    gap = expected.neg()
-    for use in uses:
-        site, delta = use.site, deltas[use.site]
-        scale = scale.maximum(delta.abs().max())
+class _Total:
+    """Compares one parameter's rules with autograd, as soon as both have spoken."""
+
+    def __init__(self, uses: list[Use], parameter: Tensor) -> None:
+        self.uses = uses
+        self._shape = parameter.shape
+        self._tolerance = max(agreement_tolerance(output_dtype(use.site.node)) for use in uses)
+        self._found: Tensor | None = None
+        self._expected: Tensor | None = None
+        self._sizes: list[Tensor] = []
+        self.agrees = torch.tensor(False)
+
+    def expect(self, gradient: Tensor) -> None:
+        self._expected = gradient
+        self.finish()
+
+    def add(self, deltas: Deltas) -> None:
         try:
-            prepared = None if site.inputs is None else site.prepare(site.inputs.unsqueeze(0))
-            gap += use.pull_back(site.gradients(prepared, site.rows(delta).unsqueeze(0)))[0]
+            parts = {part: self._sum(uses, deltas) for part, uses in by_part(self.uses).items()}
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, AttributeError):  # a step that vmap refuses, or an unknown variant
-            return torch.tensor(False)
-    tolerance = max(agreement_tolerance(_site_dtype(use.site)) for use in uses)
-    return gap.abs_().max() <= tolerance * scale
+            return
+        for part, total in parts.items():
+            if part is None:
+                self._found = total
+            elif total is not None:
+                self._found = total.new_zeros(self._shape) if self._found is None else self._found
+                self._found[part] = total
+
+    def _sum(self, uses: list[Use], deltas: Deltas) -> Tensor | None:
+        total = None
+        for use in uses:
+            site, delta = use.site, deltas.get(use.site.node)
+            if delta is not None:
+                # The gradient may cancel to zero, as a key's bias does, so δ gives the scale too.
+                self._sizes += delta.aminmax()
+                prepared = None if site.inputs is None else site.prepare(site.inputs.unsqueeze(0))
+                term = use.pull_back(site.gradients(prepared, site.rows(delta).unsqueeze(0)))[0]
+                total = term if total is None else total.add_(term.to(total.device))
+        return total
+
+    def finish(self) -> None:
+        if self._found is not None and self._expected is not None:
+            device = self._expected.device
+            gaps = _extremes(self._found.to(device).sub_(self._expected))
+            sizes = [size.to(gaps) for size in self._sizes]
+            size = torch.stack([*sizes, *_extremes(self._expected).to(gaps)]).abs().max()
+            self.agrees = gaps.abs().max() <= self._tolerance * size
+            self._found = self._expected = None
+
+
+def _extremes(values: Tensor) -> Tensor:
+    return torch.stack([values.amin(), values.amax()])

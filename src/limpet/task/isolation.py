@@ -1,15 +1,14 @@
 """Measuring a model in evaluation mode, and leaving everything as it was."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import CheckpointFunction
 
 from limpet.errors import UnsupportedError
 from limpet.support.modes import evaluating
+from limpet.task.checkpointing import checkpoints_in_force
 
 
 @contextmanager
@@ -40,10 +39,7 @@ def isolated(
         mha = torch.backends.mha
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)
-        # A reentrant checkpoint keeps its parameters out of the graph, so run its function plainly.
-        if "apply" not in vars(CheckpointFunction):
-            CheckpointFunction.apply = staticmethod(_run_plainly)  # type: ignore[method-assign]
-            stack.callback(delattr, CheckpointFunction, "apply")
+        stack.enter_context(checkpoints_in_force(model))
         yield
 
 
@@ -67,10 +63,6 @@ def _checksum(values: Tensor) -> Tensor:
     if values.is_floating_point() and values.itemsize == 1:  # float8 has no sum
         values = values.view(torch.uint8)
     return values.sum().nan_to_num()
-
-
-def _run_plainly(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
-    return function(*args)
 
 
 def _refuse_batch_statistics(model: nn.Module) -> None:

@@ -7,9 +7,17 @@ functional call cannot mislead them.
 from limpet.gradients.graph import Node, operation
 from limpet.gradients.rules.base import Site
 from limpet.gradients.rules.convolution import Convolution
-from limpet.gradients.rules.elementwise import Divisor, Gain, Shift, Slope, Subtrahend
-from limpet.gradients.rules.embedding import Embedding
-from limpet.gradients.rules.linear import Linear
+from limpet.gradients.rules.elementwise import (
+    Choice,
+    Divisor,
+    Gain,
+    Shift,
+    Slope,
+    Subtrahend,
+    Unmasked,
+)
+from limpet.gradients.rules.embedding import Embedding, Lookup
+from limpet.gradients.rules.linear import Expert, Linear
 from limpet.gradients.rules.normalisation import (
     BatchNormScale,
     ChannelBias,
@@ -22,13 +30,18 @@ from limpet.gradients.rules.normalisation import (
 RULES: dict[str, dict[int, type[Site]]] = {
     "Addmm": {0: Shift, 2: Linear},
     "Mm": {1: Linear},
+    "GroupedMm": {1: Expert},
     "Convolution": {1: Convolution, 2: ChannelBias},
     "NativeBatchNorm": {1: BatchNormScale, 2: ChannelBias},
     "CudnnBatchNorm": {1: BatchNormScale, 2: ChannelBias},
+    "MiopenBatchNorm": {1: BatchNormScale, 2: ChannelBias},
     "NativeGroupNorm": {1: GroupNormScale, 2: ChannelBias},
     "NativeLayerNorm": {1: LayerNormScale, 2: LayerNormBias},
     "FusedRmsNorm": {1: RMSNormScale},
     "Embedding": {0: Embedding},
+    "Index": {0: Lookup},
+    "Where": {0: Choice, 1: Choice},
+    "MaskedFill": {0: Unmasked},
     "Add": {0: Shift, 1: Shift},
     "Sub": {0: Shift, 1: Subtrahend},
     "Expand": {0: Shift},
@@ -39,11 +52,10 @@ RULES: dict[str, dict[int, type[Site]]] = {
 }
 
 
-def site_at(node: Node, slot: int) -> Site | None:
-    """The rule for one operand of a node, if there is one."""
+def sites_at(node: Node, slot: int) -> list[Site] | None:
+    """The sites at one operand of a node, or None if no rule covers it."""
     # Overloads, such as division with rounding, have other numbers and other formulas.
     if not type(node).__name__.endswith("Backward0"):
         return None
     rule = RULES.get(operation(node), {}).get(slot)
-    site = None if rule is None else rule(node, slot)
-    return site if site is not None and site.applies else None
+    return None if rule is None else rule.at(node, slot)

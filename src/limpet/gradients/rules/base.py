@@ -1,31 +1,13 @@
 """What a fast rule provides."""
 
+import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from functools import cached_property
 
 from torch import Tensor
 
 from limpet.gradients.graph import Node, operand_shape, output_shape
 from limpet.support.precision import widen
-
-
-@dataclass(frozen=True)
-class Layout:
-    """Where the examples lie among a tensor's rows, read as (outer, examples, inner)."""
-
-    outer: int
-    examples: int
-    inner: int
-
-    @property
-    def positions(self) -> int:
-        return self.outer * self.inner
-
-    def by_example(self, rows: Tensor) -> Tensor:
-        """(rows, ...) as (examples, positions, ...)."""
-        grid = rows.unflatten(0, (self.outer, self.examples, self.inner))
-        return grid.transpose(0, 1).flatten(1, 2)
 
 
 class Site(ABC):
@@ -39,12 +21,23 @@ class Site(ABC):
     name: str
     passes_at_once = 1
     """How many backward passes are worth holding back, to share the work of `prepare`."""
+    row_axes: tuple[int, ...] = (0,)
+    """The axes of the output that number its rows."""
+    span: slice | None = None
+    """The rows that are this site's, if not all."""
 
     def __init__(self, node: Node, slot: int) -> None:
         self.node = node
         self.slot = slot
         self.output_shape = output_shape(node)
         self.operand_shape = operand_shape(node, slot)
+        self._saved_under_hooks = False
+
+    @classmethod
+    def at(cls, node: Node, slot: int) -> list["Site"] | None:
+        """The sites of one operand, nearly always one; None if the formula does not cover it."""
+        site = cls(node, slot)
+        return [site] if site.applies else None
 
     @property
     def applies(self) -> bool:
@@ -53,7 +46,7 @@ class Site(ABC):
 
     @property
     def row_count(self) -> int:
-        return self.output_shape[0]
+        return math.prod(self.output_shape[axis] for axis in self.row_axes)
 
     def rows(self, delta: Tensor) -> Tensor:
         """δ with the rows on its first axis."""
@@ -77,8 +70,15 @@ class Site(ABC):
     def gradients(self, prepared: Tensor | None, delta: Tensor) -> Tensor:
         """A new tensor (examples, *operand_shape), from (examples, positions, ...) arguments."""
 
-    def _saved(self, name: str) -> Tensor:
-        return widen(getattr(self.node, f"_saved_{name}").detach())
+    def release(self, *, needed_again: bool) -> None:
+        """Let `inputs` go. What a checkpoint has recomputed goes even if it is needed again."""
+        if self._saved_under_hooks or not needed_again:
+            vars(self).pop("inputs", None)
+
+    def _saved(self, name: str, rows: slice | None = None) -> Tensor:
+        self._saved_under_hooks = getattr(self.node, f"_raw_saved_{name}").unpack_hook is not None
+        saved = getattr(self.node, f"_saved_{name}").detach()
+        return widen(saved if rows is None else saved[rows])
 
 
 class Product(Site):

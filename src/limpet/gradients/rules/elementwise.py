@@ -1,6 +1,5 @@
 """Operands broadcast over the batch: biases, gains, position tables, class tokens, slopes."""
 
-import math
 from abc import abstractmethod
 from functools import cached_property
 
@@ -20,7 +19,7 @@ class Shift(Site):
         super().__init__(node, slot)
         missing = len(self.output_shape) - len(self.operand_shape)
         aligned = (1,) * missing + self.operand_shape
-        self._row_axes = tuple(axis for axis, size in enumerate(aligned) if size == 1)
+        self.row_axes = tuple(axis for axis, size in enumerate(aligned) if size == 1)
         self._broadcast = all(a in (1, b) for a, b in zip(aligned, self.output_shape, strict=True))
 
     @property
@@ -29,12 +28,8 @@ class Shift(Site):
         scales = (getattr(self.node, f"_saved_{scale}", 1) for scale in ("alpha", "beta"))
         return self._broadcast and all(scale == 1 for scale in scales)
 
-    @property
-    def row_count(self) -> int:
-        return math.prod(self.output_shape[axis] for axis in self._row_axes)
-
     def rows(self, delta: Tensor) -> Tensor:
-        rows_first = delta.movedim(self._row_axes, tuple(range(len(self._row_axes))))
+        rows_first = delta.movedim(self.row_axes, tuple(range(len(self.row_axes))))
         return rows_first.reshape(self.row_count, -1)
 
     def gradients(self, prepared: Tensor | None, delta: Tensor) -> Tensor:
@@ -74,3 +69,16 @@ class Subtrahend(_Weighted):
 class Slope(_Weighted):
     def _derivative(self) -> Tensor:
         return self._saved("self").clamp_max(0)
+
+
+class Choice(_Weighted):
+    """Either branch of `where`, as when a table of position biases is masked for each example."""
+
+    def _derivative(self) -> Tensor:
+        condition = self._saved("condition")
+        return 1 - condition if self.slot else condition
+
+
+class Unmasked(_Weighted):
+    def _derivative(self) -> Tensor:
+        return 1 - self._saved("mask")

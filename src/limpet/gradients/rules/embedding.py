@@ -1,11 +1,11 @@
 """Table look-ups."""
 
-import math
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from limpet.gradients.graph import Node
 from limpet.gradients.rules.base import Site
 
 
@@ -14,13 +14,13 @@ class Embedding(Site):
 
     name = "embedding"
 
+    def __init__(self, node: Node, slot: int) -> None:
+        super().__init__(node, slot)
+        self.row_axes = tuple(range(len(self.output_shape) - 1))
+
     @property
     def applies(self) -> bool:
         return not self.node._saved_scale_grad_by_freq  # that counts tokens across the batch
-
-    @property
-    def row_count(self) -> int:
-        return math.prod(self.output_shape[:-1])
 
     @cached_property
     def inputs(self) -> Tensor:
@@ -50,3 +50,26 @@ class Embedding(Site):
         first_place = order.gather(1, torch.searchsorted(ordered, tokens.contiguous()))
         sums = self.add_to(delta.new_zeros(delta.shape), first_place, delta)
         return tokens.flatten(), sums.flatten(0, 1)
+
+
+class Lookup(Embedding):
+    """The same, written as `table[tokens]`."""
+
+    @cached_property
+    def _index(self) -> list[Tensor | None]:
+        return list(self.node._saved_indices)
+
+    @property
+    def applies(self) -> bool:
+        tokens, *others = self._index
+        is_table = len(self.operand_shape) == 2 and all(other is None for other in others)
+        return is_table and tokens is not None and tokens.dtype in (torch.int32, torch.int64)
+
+    @cached_property
+    def inputs(self) -> Tensor:
+        assert self._index[0] is not None
+        device = self.node._input_metadata[0].device
+        return self._index[0].flatten().to(device, torch.long) % self.operand_shape[0]
+
+    def rows(self, delta: Tensor) -> Tensor:
+        return delta.reshape(-1, self.output_shape[-1])

@@ -1,11 +1,11 @@
 """The scales of layer, RMS, batch and group norm: an example's gradient is Σ δ · x̂."""
 
-import math
 from functools import cached_property
 
 from torch import Tensor
 from torch.nn import functional as F
 
+from limpet.gradients.graph import Node
 from limpet.gradients.rules.base import Site
 
 
@@ -34,7 +34,7 @@ class BatchNormScale(ChannelBias):
     def inputs(self) -> Tensor:
         mean, variance = self._saved("running_mean"), self._saved("running_var")
         epsilon = getattr(self.node, "_saved_eps", None)
-        epsilon = self.node._saved_epsilon if epsilon is None else epsilon  # cuDNN's name
+        epsilon = self.node._saved_epsilon if epsilon is None else epsilon  # on a GPU
         return F.batch_norm(self._saved("input"), mean, variance, eps=epsilon)
 
 
@@ -52,9 +52,9 @@ class GroupNormScale(ChannelBias):
 class LayerNormBias(Site):
     name = "bias"
 
-    @property
-    def row_count(self) -> int:
-        return math.prod(self.output_shape[: -len(self.operand_shape)])
+    def __init__(self, node: Node, slot: int) -> None:
+        super().__init__(node, slot)
+        self.row_axes = tuple(range(len(self.output_shape) - len(self.operand_shape)))
 
     def rows(self, delta: Tensor) -> Tensor:
         return delta.reshape(-1, *self.operand_shape)

@@ -1,0 +1,77 @@
+"""Keeping activation checkpointing in force while a model is measured in evaluation mode."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache, partial, wraps
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import checkpoint as checkpoints
+
+# More than any one operation saves.
+_REMEMBERED = 8
+
+
+@contextmanager
+def checkpoints_in_force(model: nn.Module) -> Iterator[None]:
+    with ExitStack() as stack:
+        # A reentrant checkpoint keeps its parameters out of the graph. The other kind does not.
+        if "apply" not in vars(checkpoints.CheckpointFunction):
+            _replace(stack, checkpoints.CheckpointFunction, "apply", staticmethod(_not_reentrant))
+            _replace(stack, checkpoints, "_checkpoint_hook", _readable_twice())
+        switched_on = [
+            m for m in model.modules() if getattr(m, "gradient_checkpointing", 0) is True
+        ]
+        for module in switched_on:  # Transformers checkpoints only in training mode
+            if _is_a(module, "GradientCheckpointingLayer"):
+                _replace(stack, module, "forward", _checkpointed(module.forward))
+            if getattr(getattr(module, "config", None), "use_cache", False):
+                _replace(stack, module.config, "use_cache", False)
+        yield
+
+
+def _replace(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
+    if name in vars(owner):
+        stack.callback(setattr, owner, name, getattr(owner, name))
+    else:
+        stack.callback(delattr, owner, name)
+    setattr(owner, name, value)
+
+
+def _is_a(value: Any, name: str) -> bool:
+    return any(kind.__name__ == name for kind in type(value).__mro__)
+
+
+def _not_reentrant(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+    return checkpoints.checkpoint(
+        function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state
+    )
+
+
+def _checkpointed(forward: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(forward)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        # A second run would write to a cache of keys and values again.
+        has_cache = any(_is_a(value, "Cache") for value in (*args, *kwargs.values()))
+        if has_cache or not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        return _not_reentrant(partial(forward, **kwargs), True, *args)
+
+    return run
+
+
+def _readable_twice() -> type:
+    """A checkpoint hands out each tensor once a pass, but a rule reads it before autograd does."""
+
+    @lru_cache(maxsize=_REMEMBERED)
+    def remembered(unpack: Callable[[Any], Any], holder: Any, backward_pass: int) -> Any:
+        return unpack(holder)
+
+    class Hooks(checkpoints._checkpoint_hook):
+        def __init__(self, *args: Any) -> None:
+            super().__init__(*args)
+            unpack = self.unpack_hook
+            self.unpack_hook = lambda h: remembered(unpack, h, torch._C._current_graph_task_id())
+
+    return Hooks
