@@ -9,7 +9,7 @@ from torch import distributions as D
 import limpet
 from limpet import Bernoulli, Categorical, DiagonalFisher, Gaussian, Loss
 from tests import reference
-from tests.helpers import assert_same, batches, coin, data, mlp
+from tests.helpers import assert_same, batches, coin, column, data, mlp, times
 
 WEIGHTS = torch.tensor([0.0, 0.5, 1.0, 3.0, 2.0])
 
@@ -85,3 +85,13 @@ def test_frames_of_speech_that_are_padding():
     loader = [(torch.ones(2, 3, 1), torch.tensor([3, 1]))]
     actual = limpet.importance(coin(), loader, likelihood=Categorical(-1), forward=frames)
     assert actual["weight"].flatten().tolist() == pytest.approx([0.5, 0.5])
+
+
+@pytest.mark.parametrize("likelihood", [Gaussian(), Loss()])
+def test_weights_that_are_computed_from_the_batch_couple_it(likelihood):
+    def balanced(model, x):
+        return model(x), torch.zeros_like(x), x[:, 0] / x.mean()
+
+    options = {"estimator": DiagonalFisher("empirical"), "likelihood": likelihood}
+    with pytest.raises(ValueError, match="whole_batches=True"):
+        limpet.importance(times(), [column(1, 2, 3, 4, 5, 9)], forward=balanced, **options)

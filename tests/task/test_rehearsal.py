@@ -54,6 +54,17 @@ def test_a_cache_beside_another_use_of_the_parameter():
     assert gaussian_fisher(model, [column(1, 2)], "table") == pytest.approx(16)
 
 
+def test_a_cache_that_only_a_later_length_finds_filled():
+    def by_length(m, x):
+        if m.training or x.shape[1] not in m.cache:
+            m.cache[x.shape[1]] = x.shape[1] * m.table
+        return m.w(x).sum(1) + m.cache[x.shape[1]]
+
+    model = Net(by_length, w=times(), table=torch.ones(1), cache={3: torch.tensor([3.0])})
+    loader = [torch.ones(2, 1, 1), torch.ones(2, 3, 1)]
+    assert gaussian_fisher(model, loader, "table") == pytest.approx(5)
+
+
 def test_a_cache_in_a_buffer():
     def folded(m, x):
         return x * (m.gain.exp() if m.training else m.folded) + m.w(x)

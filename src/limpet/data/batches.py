@@ -91,7 +91,7 @@ def take(batch: Batch, examples: slice | Tensor) -> Batch:
 
 def form_of(batch: Batch) -> Hashable:
     """What the batches of one source have in common, whatever their sizes."""
-    return tuple(batch) if isinstance(batch, Mapping) else type(batch)
+    return tuple(batch) if isinstance(batch, Mapping) else (type(batch),)
 
 
 def example_shapes(batch: Batch) -> Hashable:

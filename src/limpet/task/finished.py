@@ -129,7 +129,7 @@ class Task:
         self._anything_counted = self._anything_counted or bool(distribution.counted.any())
         if not self.is_whole(batch):
             self._checks.independence.observe(
-                batch, prediction.outputs, distribution, self._bind, widened=self.widened
+                batch, prediction, distribution, self._bind, widened=self.widened
             )
             if self._checks.batch is None:
                 self._checks.independence.settle()

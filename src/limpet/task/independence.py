@@ -6,6 +6,7 @@ outputs, and that is all. If not, more runs tell coupling from padding, noise an
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -15,7 +16,7 @@ from limpet.data.batches import Batch, count_examples, take
 from limpet.data.predictions import Prediction
 from limpet.errors import LimpetError, UnsupportedError
 from limpet.likelihoods import Distribution
-from limpet.support.precision import agreement_tolerance, widen
+from limpet.support.precision import agreement_tolerance, wide_dtype, widen
 from limpet.task.running import Runner
 
 # Far above float32's rounding, though TensorFloat or a cast inside the model can exceed it.
@@ -62,7 +63,7 @@ class Independence:
         return self._largest == 1
 
     def observe(
-        self, chunk: Batch, outputs: Tensor, together: Distribution, bind: Bind, *, widened: bool
+        self, chunk: Batch, seen: Prediction, together: Distribution, bind: Bind, *, widened: bool
     ) -> None:
         """A larger chunk often follows, so the check may wait for `settle`."""
         size, routes = len(together.outputs), self._runner.habits.routes
@@ -73,9 +74,9 @@ class Independence:
             self._largest = max(size, self._largest)
         if counted and size > 1:
             thorough = routes and together.counted.shape[1] < _MANY_POSITIONS
-            outputs = outputs.detach()
+            shape, numbers = seen.outputs.shape[1:], _numbers(seen)
             self._waiting = [
-                _Witnesses(chunk, group, outputs.shape[1:], _some(outputs)[group], widened, bind)
+                _Witnesses(chunk, group, shape, numbers[group], widened, bind)
                 for group in _groups(counted, thorough)
             ]
             if routes:
@@ -86,9 +87,9 @@ class Independence:
         pair = take(batch, slice(2))
         self._largest = 2
         with self._runner.aside():
-            outputs = self._runner.predict(pair, widened=widened).outputs.detach()
-        shape, numbers = outputs.shape[1:], _some(outputs).clone()
-        del outputs
+            seen = self._runner.predict(pair, widened=widened)
+        shape, numbers = seen.outputs.shape[1:], _numbers(seen).clone()
+        del seen
         self._waiting = [_Witnesses(pair, [n], shape, numbers[[n]], widened, bind) for n in (1, 0)]
         self.settle()
 
@@ -114,6 +115,22 @@ def _groups(counted: list[int], thorough: bool) -> list[list[int]]:
 def _some(outputs: Tensor) -> Tensor:
     numbers = outputs.reshape(len(outputs), -1)
     return numbers[:, :: numbers.shape[1] // _MOST_NUMBERS_KEPT | 1]
+
+
+def _numbers(prediction: Prediction) -> Tensor:
+    """Some of each example's outputs, and its weight, which may be computed from the batch too."""
+    numbers, mask = _some(prediction.outputs.detach()), prediction.mask
+    if mask is None or not mask.is_floating_point():
+        return numbers
+    return torch.cat([widen(numbers), _weights(prediction).view(-1, 1)], dim=1)
+
+
+def _weights(prediction: Prediction) -> Tensor:
+    """Of each example, in a shape that broadcasts against the outputs."""
+    outputs, mask = prediction.outputs, prediction.mask
+    weights = outputs.new_ones(len(outputs)) if mask is None else mask.detach()
+    total = weights.to(outputs.device, wide_dtype(outputs)).reshape(len(outputs), -1).sum(1)
+    return total.view(-1, *[1] * (outputs.ndim - 1))
 
 
 def _gap(actual: Tensor, expected: Tensor) -> float:
@@ -144,18 +161,18 @@ class _Inquiry:
 
     def first_gap(self) -> float:
         try:
-            outputs = self._predict(self._places).outputs
+            seen = self._predict(self._places)
         except (LimpetError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             raise _coupled(f"it fails on fewer of them ({error})") from error
-        if outputs.shape[1:] != self._witnesses.shape:
+        if seen.outputs.shape[1:] != self._witnesses.shape:
             # A model that trims padding gives the old shape again once all the examples are there.
             self._company = self._places + self._everyone
-            outputs = self._predict(self._company).outputs[: len(self._places)]
-            if outputs.shape[1:] != self._witnesses.shape:
+            seen = self._predict(self._company)
+            if seen.outputs.shape[1:] != self._witnesses.shape:
                 raise _coupled("each has more outputs in a larger batch")
-        return _gap(_some(outputs), self._witnesses.numbers)
+        return _gap(_numbers(seen)[: len(self._places)], self._witnesses.numbers)
 
     def is_rounding(self) -> bool:
         """Coupling is refused. After noise or a warning, further checks would say nothing new."""
@@ -220,12 +237,10 @@ class _Inquiry:
 
     def _counted(self, examples: list[int]) -> Tensor:
         prediction = self._predict(examples)
-        if prediction.distribution is not None:
-            return prediction.outputs.detach().nan_to_num(0, 0, 0)
-        try:
-            return self._witnesses.bind(prediction).counted_outputs().nan_to_num(0, 0, 0)
-        except LimpetError:  # such as the NaN of one example's deviation from itself
-            return prediction.outputs.detach().nan_to_num(0, 0, 0)
+        if prediction.distribution is None:
+            with suppress(LimpetError):  # such as the NaN of one example's deviation from itself
+                return self._witnesses.bind(prediction).counted_outputs().nan_to_num(0, 0, 0)
+        return prediction.outputs.detach().nan_to_num(0, 0, 0) * _weights(prediction)
 
     def _predict(self, examples: list[int]) -> Prediction:
         part = take(self._witnesses.chunk, torch.tensor(examples, device="cpu"))

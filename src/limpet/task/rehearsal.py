@@ -26,7 +26,6 @@ _IN_PLACE_OPERATORS |= {"__itruediv__", "__idiv__", "__ipow__"}
 _SDPA_DROPOUT = 4
 
 Seen = tuple[Prediction, Habits, Sources]
-Watched = Callable[[], Seen]
 
 
 class _UnsafeError(UnsupportedError):
@@ -90,11 +89,20 @@ def _is_plain_layer(module: nn.Module) -> bool:
     return is_norm or kind.__module__.startswith("torch.") or "drop" in kind.__name__.lower()
 
 
+def has_keyed_caches(model: nn.Module) -> bool:
+    return any(
+        any(isinstance(each, Tensor) for each in value.values())
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, dict) and name not in ("_parameters", "_buffers")
+    )
+
+
 def training_reaches_more(
     model: nn.Module,
     measured: Collection[str],
     seen: Seen,
-    watch: Watched,
+    watch: Callable[[], Seen],
 ) -> bool:
     """Whether to measure `as_in_training`, since that gives the same outputs with more of a graph.
 

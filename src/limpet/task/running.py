@@ -1,6 +1,6 @@
 """Running the model on a batch, as often as need be, without harm to the batch."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from limpet.data.batches import Batch, Whole, count_examples, take
 from limpet.data.nesting import tensors, to_device
 from limpet.data.predictions import Forward, Prediction, Predictor, check_prediction
 from limpet.task.habits import Habits, Sources
-from limpet.task.rehearsal import as_in_training, training_reaches_more
+from limpet.task.rehearsal import Seen, as_in_training, has_keyed_caches, training_reaches_more
 
 
 class Runner:
@@ -30,6 +30,8 @@ class Runner:
         self.habits = Habits(nn.Module())
         self.sources: Sources | None = None
         self._measured = measured
+        self._has_caches = False
+        self._watched: set[Hashable] = set()
         self._as_in_training = False
         self._predictor = Predictor(model, forward, losses=losses)
         self._writes_to_batch: bool | None = None
@@ -37,27 +39,40 @@ class Runner:
 
     def run(self, batch: Batch, examples: int | None, *, widened: bool) -> Prediction:
         """What the model gives, unchecked."""
-        if self.sources is not None:
-            mode = as_in_training(self.model) if self._as_in_training else nullcontext()
-            with self._lent(batch, widened) as moved, mode:
-                return self._predictor(moved, examples)
 
-        def watch() -> tuple[Prediction, Habits, Sources]:
+        def watch() -> Seen:
             with self._lent(batch, widened) as moved, Habits(self.model, tensors(moved)) as habits:
                 prediction = self._predictor(moved, examples)
             return prediction, habits, habits.sources([prediction.outputs])
 
-        seen = prediction, self.habits, self.sources = watch()
+        if self._needs_watching(batch):
+            seen = watch()
+            if self.sources is None:
+                _, self.habits, self.sources = seen
+                self._has_caches = bool(self._measured) and has_keyed_caches(self.model)
+            if not self._measured or not self._rehearse(seen, watch):
+                return seen[0]
+            del seen
+        mode = as_in_training(self.model) if self._as_in_training else nullcontext()
+        with self._lent(batch, widened) as moved, mode:
+            return self._predictor(moved, examples)
+
+    def _needs_watching(self, batch: Batch) -> bool:
+        """The first run does. With caches, so does each new shape, which may have its own entry."""
+        if self.sources is not None and (
+            not self._has_caches or self._as_in_training or not torch.is_grad_enabled()
+        ):
+            return False
+        shapes = tuple(tensor.shape for tensor in tensors(batch) if not tensor.is_nested)
+        is_new = shapes not in self._watched
+        self._watched.add(shapes)
+        return is_new or self.sources is None
+
+    def _rehearse(self, seen: Seen, watch: Callable[[], Seen]) -> bool:
         self._writes_to_batch, writes = None, self._writes_to_batch  # training may write to it
-        more = bool(self._measured) and training_reaches_more(
-            self.model, self._measured, seen, watch
-        )
+        self._as_in_training = training_reaches_more(self.model, self._measured, seen, watch)
         self._writes_to_batch = self._writes_to_batch or writes
-        if more:
-            self._as_in_training = True
-            del seen, prediction
-            return self.run(batch, examples, widened=widened)
-        return prediction
+        return self._as_in_training
 
     def glance(self, batch: Batch, *, widened: bool, graph: bool) -> torch.Size:
         """The shape of the outputs. Only a run with a graph fills a model's caches soundly."""
