@@ -164,3 +164,11 @@ def test_autocast_that_rounds_a_batch_differently_is_no_coupling():
 
     actual = gaussian_fisher(layer, [torch.full((3, 2, 1), 12.5625)], forward=mixed)
     assert actual == pytest.approx(2 * 12.5625**2, rel=0.02)
+
+
+def test_an_expert_that_overflows_on_the_tokens_of_a_later_batch():
+    model = Net(lambda m, x: routed(100)(m, x.view(-1, 1)).view_as(x), w=times())
+    even = column(*SIGNS).expand(4, -1, -1).contiguous()
+    assert gaussian_fisher(model, [even] * 3, "w.weight") == pytest.approx(100)
+    with pytest.raises(ValueError, match="couples the examples"):
+        gaussian_fisher(model, [even, even, even.abs()], "w.weight")

@@ -70,14 +70,15 @@ class Independence:
         if self._finished or (size <= self._largest and not routes):
             return
         counted = together.counted.any(1).nonzero().flatten().tolist()
+        is_largest = size > self._largest
         if counted:
             self._largest = max(size, self._largest)
         if counted and size > 1:
             thorough = routes and together.counted.shape[1] < _MANY_POSITIONS
+            groups = _groups(counted, thorough) if is_largest or thorough else [counted[-1:]]
             shape, numbers = seen.outputs.shape[1:], _numbers(seen)
             self._waiting = [
-                _Witnesses(chunk, group, shape, numbers[group], widened, bind)
-                for group in _groups(counted, thorough)
+                _Witnesses(chunk, group, shape, numbers[group], widened, bind) for group in groups
             ]
             if routes:
                 self.settle()
