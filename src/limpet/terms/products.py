@@ -34,7 +34,7 @@ def sum_solver(products: Sequence[Product], damping: float) -> Callable[[Tensor]
     outputs, inputs = map(_Directions, one_product(products))
     sizes = sum(outputs.sizes(g)[..., None] * inputs.sizes(a)[:, None] for g, a in products)
     inverse = inverse_root(torch.as_tensor(sizes)).square()
-    scale = outputs.scale[..., None] * inputs.scale[:, None]
+    row_scale, column_scale = outputs.scale[..., None], inputs.scale[:, None]
 
     def solve_rows(rows: Tensor, inverse: Tensor) -> Tensor:
         along = rows @ inputs.vectors
@@ -42,10 +42,11 @@ def sum_solver(products: Sequence[Product], damping: float) -> Callable[[Tensor]
         return others.baddbmm_(along * inverse[..., :-1], inputs.vectors.mT)
 
     def solve(matrix: Tensor) -> Tensor:
-        matrix = matrix * scale
+        matrix = (matrix * row_scale).mul_(column_scale)
         along = outputs.vectors.mT @ matrix
         others = solve_rows(matrix.baddbmm_(outputs.vectors, along, alpha=-1), inverse[:, -1:])
-        return others.baddbmm_(outputs.vectors, solve_rows(along, inverse[:, :-1])).mul_(scale)
+        others.baddbmm_(outputs.vectors, solve_rows(along, inverse[:, :-1]))
+        return others.mul_(row_scale).mul_(column_scale)
 
     return solve
 
