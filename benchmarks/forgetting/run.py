@@ -8,6 +8,8 @@ import argparse
 import json
 import platform
 import tempfile
+import time
+from collections import Counter
 from itertools import cycle, product
 from pathlib import Path
 
@@ -17,7 +19,8 @@ import transformers
 from setting import BATCH, ESTIMATORS, MODELS, TEXTS, Setting
 
 import limpet
-from limpet.integrations.transformers import PenaltyTrainer
+from limpet.integrations.transformers import BUDGET_FILE, PENALTY_FILE, PenaltyTrainer
+from limpet.support import headers
 
 RATES = {"lora": 2e-3, "full": 1e-4}
 
@@ -41,6 +44,21 @@ def rival(setting: Setting, model, way: dict[str, float]):
     return add_gradients
 
 
+def share_preparation(trainer: PenaltyTrainer, folder: Path) -> None:
+    """A seed's own text and curvature serve all its runs, as those of a checkpoint do."""
+
+    class Keep(transformers.TrainerCallback):
+        def on_train_begin(self, *args, **kwargs):
+            folder.mkdir(parents=True, exist_ok=True)
+            trainer.penalty.save(folder / PENALTY_FILE)
+            headers.write(trainer.budget.state_dict(), folder / BUDGET_FILE)
+
+    if (folder / BUDGET_FILE).exists():
+        trainer._resume(folder)
+    else:
+        trainer.add_callback(Keep())
+
+
 def trainer_for(setting: Setting, way: dict[str, float], steps: int, seed: int, folder: str):
     model = setting.trainable(seed)
     arguments = transformers.TrainingArguments(
@@ -52,12 +70,15 @@ def trainer_for(setting: Setting, way: dict[str, float], steps: int, seed: int, 
         save_strategy="no",
         logging_strategy="no",
         disable_tqdm=True,
+        dataloader_pin_memory=False,
         seed=seed,
     )
     data = {"train_dataset": setting.training_data(steps, seed)}
     if "max_drift" in way:
         limit = {"processing_class": setting.tokenizer, "max_drift": way["max_drift"]}
-        return PenaltyTrainer(model, arguments, **data, **limit)
+        trainer = PenaltyTrainer(model, arguments, **data, **limit)
+        share_preparation(trainer, setting.cache / f"{setting.model}-{setting.tuning}-limit-{seed}")
+        return trainer
     add_gradients = rival(setting, model, way)
 
     class Trainer(transformers.Trainer):
@@ -69,17 +90,43 @@ def trainer_for(setting: Setting, way: dict[str, float], steps: int, seed: int, 
     return Trainer(model, arguments, **data)
 
 
-def run(setting: Setting, way: dict[str, float], steps: int, seed: int) -> dict:
-    with tempfile.TemporaryDirectory() as folder:
-        trainer = trainer_for(setting, way, steps, seed, folder)
-        trainer.train()
+def record_of(setting: Setting, way: dict[str, float], trainer) -> dict:
     record = {name: getattr(setting, name) for name in ("model", "text", "tuning", "split")}
-    record |= {"steps": steps, "seed": seed, "way": way} | setting.scores(trainer.model)
+    record |= {"steps": trainer.args.max_steps, "seed": trainer.args.seed, "way": way}
+    record |= setting.scores(trainer.model)
     if "max_drift" in way:
         record["history"] = [tuple(entry) for entry in trainer.budget.history]
         record["state_bytes"] = trainer.penalty.state_bytes + trainer.budget.state_bytes
     versions = {each.__name__: each.__version__ for each in (torch, transformers, peft)}
     return record | {"versions": versions | {"python": platform.python_version()}}
+
+
+def run(setting: Setting, way: dict[str, float], steps: int, seed: int, *, timed: bool) -> dict:
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = trainer_for(setting, way, steps, seed, folder)
+        spent = clocks(trainer) if timed else {}
+        whole = trainer.train().metrics["train_runtime"]
+    plain = whole - sum(spent.values())
+    times = {"plain_runs": whole / plain} | {name: each / plain for name, each in spent.items()}
+    return record_of(setting, way, trainer) | ({"time": times} if timed else {})
+
+
+def clocks(trainer: PenaltyTrainer) -> Counter:
+    """The seconds in each part that `max_drift` adds. They take turns with the plain steps."""
+    spent = Counter()
+
+    def clocked(name, work):
+        def call(*args, **kwargs):
+            start = time.perf_counter()
+            work(*args, **kwargs)
+            spent[name] += time.perf_counter() - start
+
+        return call
+
+    trainer.penalty.backward = clocked("penalty", trainer.penalty.backward)
+    for name in ("distil", "step", "finish"):
+        setattr(trainer._guard, name, clocked(name, getattr(trainer._guard, name)))
+    return spent
 
 
 def read_way(text: str) -> dict[str, float]:
@@ -101,6 +148,7 @@ def main() -> None:
     add("--split", choices=["test", "valid"], default="test")
     add("--steps", type=int, default=60)
     add("--seeds", type=int, nargs="+", default=[0])
+    add("--timed", action="store_true", help="record what max_drift adds to the time")
     add("--cache", type=Path, default=Path(tempfile.gettempdir(), "limpet-forgetting"))
     add("--out", type=Path, default=Path(__file__).parents[2] / "results/forgetting")
     given = parser.parse_args()
@@ -111,7 +159,7 @@ def main() -> None:
         label = "-".join(f"{name}{value:g}" for name, value in way.items()) or "free"
         file = given.out / f"{'-'.join(names)}-{given.steps}-{label}-seed{seed}.json"
         if not file.exists():
-            record = run(setting, way, given.steps, seed)
+            record = run(setting, way, given.steps, seed, timed=given.timed)
             file.write_text(json.dumps(record) + "\n", encoding="utf-8")
             print(file.stem, *(f"{k} {record[k]:.3f}" for k in ("gain", "drift", "wikitext_rise")))
 

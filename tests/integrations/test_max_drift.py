@@ -1,6 +1,10 @@
 """`max_drift` in Hugging Face's trainer."""
 
 import copy
+import re
+import runpy
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -143,3 +147,23 @@ def test_mistakes_are_refused_before_any_training(tmp_path):
     trainer = PenaltyTrainer(tiny.model(), arguments(tmp_path), None, tiny.new_text(), max_drift=1)
     with pytest.raises(errors.BadTypeError, match="processing_class"):
         trainer.train()
+
+
+def test_the_example_prints_the_gain_the_drift_and_the_layers(tmp_path, monkeypatch, capsys):
+    tiny.model().save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    text, example = tmp_path / "new.txt", Path(__file__).parents[2] / "examples/language-model"
+    options = f"--length 9 --steps 8 --rate 0.02 --rank 2 --out {tmp_path / 'tuned'}"
+    monkeypatch.setattr(sys, "argv", ["example", str(tmp_path), str(text), *options.split()])
+    text.write_text("a b c\r\n" * 60, encoding="utf-8-sig")
+    runpy.run_path(example / "under_a_limit.py", run_name="__main__")
+    printed = capsys.readouterr().out
+    gain, drift = (float(re.search(rf"{name}: +(\S+)", printed)[1]) for name in ("Gain", "Drift"))
+    assert gain > 0.1
+    assert 0 < drift <= LIMIT
+    assert len(re.findall(r"\d%  model\.layers\.0\.\w+\.\w+_proj\n", printed)) == 5
+    assert (tmp_path / "tuned/adapter_model.safetensors").exists()
+
+    text.write_bytes("café ".encode("latin-1") * 100)
+    with pytest.raises(SystemExit, match="UTF-8"):
+        runpy.run_path(example / "under_a_limit.py", run_name="__main__")

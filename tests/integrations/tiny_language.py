@@ -38,7 +38,7 @@ def model(*, context=12, width=8, **adapter):
         num_hidden_layers=1,
         num_attention_heads=2,
         max_position_embeddings=context,
-        initializer_range=0.3,
+        initializer_range=0.85 / width**0.5,
         bos_token_id=0,
         eos_token_id=1,
     )
