@@ -149,9 +149,19 @@ def test_mistakes_are_refused_before_any_training(tmp_path):
         trainer.train()
 
 
+def test_faulty_training_data_shows_before_any_writing(tmp_path):
+    trainer = writer(tmp_path, tiny.model())
+    trainer.train_dataset = None
+    with pytest.raises(ValueError, match="train_dataset"):
+        trainer.train()
+    assert trainer.penalty.tasks == 0
+
+
 def test_the_example_prints_the_gain_the_drift_and_the_layers(tmp_path, monkeypatch, capsys):
     tiny.model().save_pretrained(tmp_path)
-    tiny.tokenizer().save_pretrained(tmp_path)
+    tokenizer = tiny.tokenizer()
+    tokenizer.pad_token = None  # as GPT-2's
+    tokenizer.save_pretrained(tmp_path)
     text, example = tmp_path / "new.txt", Path(__file__).parents[2] / "examples/language-model"
     options = f"--length 9 --steps 8 --rate 0.02 --rank 2 --out {tmp_path / 'tuned'}"
     monkeypatch.setattr(sys, "argv", ["example", str(tmp_path), str(text), *options.split()])

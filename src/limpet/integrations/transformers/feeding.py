@@ -3,8 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
+from transformers import DataCollatorWithPadding, default_data_collator
 from transformers.utils.import_utils import is_datasets_available
 
 from limpet.errors import BadValueError
@@ -43,6 +45,19 @@ def drawn_batches(trainer: Any, dataset: Any) -> list[Any]:
         examples = [dataset[i] for i in old_data.drawn(range(len(dataset)), seed, lambda _: 1)]
     size = max(1, min(trainer.args.per_device_train_batch_size, len(examples) // 4))
     return [collator(examples[start : start + size]) for start in range(0, len(examples), size)]
+
+
+def able_to_pad(collator: Any) -> Any:
+    """A tokenizer that is passed to write with makes the trainer pad, which GPT-2's cannot."""
+    cannot = type(collator) is DataCollatorWithPadding and collator.tokenizer.pad_token is None
+    return default_data_collator if cannot else collator
+
+
+def try_a_batch(trainer: Any) -> None:
+    """So that a fault in the training data shows now, and not after minutes of writing."""
+    if not isinstance(trainer.train_dataset, IterableDataset):
+        with torch.random.fork_rng([]):
+            next(iter(trainer.get_train_dataloader()), None)
 
 
 def _prepared(trainer: Any, dataset: Any) -> tuple[Any, Callable[[list[Any]], Any]]:

@@ -61,6 +61,7 @@ class PenaltyTrainer(Trainer):
         self.penalty = default_penalty(self.model) if penalty is None else penalty
         self._require_support()
         if self._guard is not None:
+            self.data_collator = feeding.able_to_pad(self.data_collator)
             each = self.args.per_device_train_batch_size
             self._guard.set_batch(each * self.args.gradient_accumulation_steps, each)
             # First, so that callbacks which save or upload the model get the one within the limit.
@@ -108,6 +109,7 @@ class PenaltyTrainer(Trainer):
         if self._guard is None:
             return super().train(resume_from_checkpoint, *args, **kwargs)
         if self._guard.budget is None:
+            feeding.try_a_batch(self)
             with self._measuring():
                 self._guard.protect_own_text(
                     self.penalty,
