@@ -87,7 +87,8 @@ MISTAKES = {
     "scaled": lambda self, factor: replace(self, matrix=factor**2 * self.matrix),
     "add_product": lambda self, changes, weight, totals: totals.update(self.multiply(changes)),
     "absorb": lambda self, newer: newer,
-    "encode": lambda self: ({"note": object()}, {"matrix": self.matrix}),
+    "encode": lambda self: ({}, {"matrix": 2 * self.matrix}),
+    "absorbe": lambda self, newer: None,
     "fitted": lambda self, weights: self.scaled(2.0),
     "without": lambda self, names: Dense({"weight": (1, 1)}, self.matrix[1:, 1:]),
     "shrunk": lambda self, amount: self.scaled(amount),
@@ -99,6 +100,20 @@ def test_a_wrong_method_is_named(method):
     wrong = type(f"Wrong_{method}", (Dense,), {method: MISTAKES[method]})
     with pytest.raises(ExtensionError, match=f"Wrong_{method}.{method}`"):
         check_term(wrong(SHAPES, SOUND))
+
+
+def test_a_term_that_is_no_dataclass_or_could_not_be_saved_is_told_so():
+    class Undecorated(Dense):
+        extra: float
+
+    @dataclass(frozen=True, eq=False)
+    class Nested(Dense):
+        blocks: dict
+
+    with pytest.raises(ExtensionError, match="@dataclass"):
+        Undecorated(SHAPES, SOUND, 1.0)
+    with pytest.raises(ExtensionError, match="a term a weight"):
+        Nested(SHAPES, SOUND, {"weight": SOUND}).check()
 
 
 class Made(Estimator):

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from difflib import get_close_matches
 from math import prod
 
 import torch
@@ -31,6 +32,13 @@ def check_term(term: Term) -> None:
     """
     if not isinstance(term, Term):
         raise BadTypeError(f"`check_term` takes an instance of a Term, but got {term!r}.")
+    for name in vars(type(term)).keys() - set(dir(Term)):
+        public = not name.startswith("_") and callable(getattr(term, name))
+        if public and (meant := get_close_matches(name, _CHECKS, 1, 0.85)):
+            raise ExtensionError(
+                f"`{type(term).__name__}.{name}` is never called. Did you mean `{meant[0]}`? If it "
+                "is a method of your own, give it a name that is less alike."
+            )
     with _blaming(term, "check"):
         term.check()
     before = {key: tensor.clone() for key, tensor in term.encode()[1].items()}

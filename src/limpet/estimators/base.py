@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from limpet.errors import BadTypeError
+from limpet.errors import BadTypeError, ExtensionError
 from limpet.support.arguments import check_count
 from limpet.task import Task
 from limpet.terms.curvature import Curvature
@@ -45,6 +45,11 @@ def require_estimator(estimator: Any) -> None:
         raise BadTypeError(
             f"`estimator` must be an instance such as limpet.DiagonalFisher(), but got "
             f"{estimator!r}."
+        )
+    if not isinstance(meaning := estimator.meaning(), dict):
+        raise ExtensionError(
+            f"{type(estimator).__name__}.meaning() must return a dict of settings by name, but "
+            f"returned {meaning!r}."
         )
 
 

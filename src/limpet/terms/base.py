@@ -1,8 +1,10 @@
 """What every structure of curvature provides."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from inspect import get_annotations
 from math import prod
 from typing import Any, ClassVar, Self
 
@@ -70,6 +72,11 @@ class Term(ABC):
             )
         TAGS[cls.tag] = cls
 
+    def __new__(cls, *fields: Any, **named_fields: Any) -> Self:
+        if "__dataclass_fields__" not in vars(cls) and get_annotations(cls):
+            raise ExtensionError(f"{cls.__name__} needs `@dataclass(frozen=True, eq=False)`.")
+        return super().__new__(cls)
+
     @abstractmethod
     def multiply(self, changes: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """`C Δ` by name, in operations that autograd can follow."""
@@ -87,7 +94,15 @@ class Term(ABC):
 
         By default: all tensors are finite, and the diagonal fits the weights and is not negative.
         """
-        if not all(map(all_finite, self.encode()[1].values())):
+        plain, tensors = self.encode()
+        try:
+            json.dumps(plain)
+        except TypeError as error:
+            raise ExtensionError(
+                f"a field of {type(self).__name__} is neither a tensor nor a JSON value, so it "
+                f"could not be saved ({error}). For a tensor a weight, make a term a weight"
+            ) from error
+        if not all(map(all_finite, tensors.values())):
             raise NotFiniteError(f"the curvature of {self._first!r} holds NaN or infinity")
         diagonal = self.diagonal()
         found = {name: tuple(values.shape) for name, values in diagonal.items()}
@@ -196,8 +211,8 @@ class Term(ABC):
     def preconditioner(cls, terms: Sequence[Self]) -> Turn:
         """What `Penalty.precondition` does for all the terms of this structure that are held."""
         raise UnsupportedError(
-            f"{cls.__name__} terms cannot precondition gradients. Use `backward` or `penalty()`, "
-            "or an estimator such as KroneckerFisher."
+            f"{cls.__name__} terms cannot precondition gradients. Train without a damping, define "
+            "their `preconditioner`, or use an estimator such as KroneckerFisher."
         )
 
     def shrunk(self, amount: float) -> Self:
