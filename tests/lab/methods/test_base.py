@@ -48,6 +48,13 @@ def test_a_method_that_names_an_estimator_equals_the_built_in_one(mine, tuned):
         assert theirs[key] == ours[key]
 
 
+@pytest.mark.parametrize("own", [None, 100])
+def test_max_examples_holds_for_an_estimator_that_never_reads_it(mine, own):
+    name = mine(f"    def estimator(self): return limpet.DiagonalFisher(max_examples={own})")
+    choices = {**SHORT, "max_examples": 50, "curvature_batch_size": 32}
+    assert "50 examples" in run(resolve("permuted-digits", name, **choices))["penalty"]
+
+
 def test_gradients_that_a_hook_clears_move_nothing(mine):
     name = mine("    def after_backward(self): self.model.zero_grad()")
     record = run(resolve("permuted-digits", name, **SHORT))

@@ -77,9 +77,9 @@ class Examples:
             return wanted
         return max(1, min(wanted, _STREAMED_BYTES // (4 * math.prod(self.inputs.shape[1:]))))
 
-    def batches(self, size: int) -> Iterable[Batch]:
-        """All the examples in order, at most `size` at a time. It can be gone through again."""
-        batches = _Batches(self, self.at_once(size))
+    def batches(self, size: int, most: int | None = None) -> Iterable[Batch]:
+        """The examples in order, at most `size` at a time. It can be gone through again."""
+        batches = _Batches(self, self.at_once(size), min(len(self), most or len(self)))
         return batches if isinstance(self.inputs, Stream) else list(batches)
 
 
@@ -87,7 +87,8 @@ class Examples:
 class _Batches:
     examples: Examples
     size: int
+    count: int
 
     def __iter__(self) -> Iterator[Batch]:
-        for first in range(0, len(self.examples), self.size):
-            yield self.examples.take(slice(first, first + self.size))
+        for first in range(0, self.count, self.size):
+            yield self.examples.take(slice(first, min(first + self.size, self.count)))

@@ -6,11 +6,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import limpet
+
 if TYPE_CHECKING:
     import torch
     from torch import Tensor, nn
 
-    import limpet
     from limpet.lab.benchmarks.examples import Batch
     from limpet.lab.methods.lesson import Lesson
     from limpet.lab.settings import Settings
@@ -112,13 +113,17 @@ class Method:
 
     def consolidate(self, lesson: Lesson) -> None:
         """Between two tasks: keep what protects this one. By default, add it to the penalty."""
-        if self.penalty is not None:
-            self.penalty.consolidate(
-                lesson.in_order(self.settings.curvature_batch_size),
-                forward=lesson.forward,
-                optimizer=self.optimizer() if self.penalty.estimator.reads_momentum else None,
-                generator=self.generator,
-            )
+        if self.penalty is None:
+            return
+        estimator, most = self.penalty.estimator, self.settings.max_examples
+        if getattr(estimator, "max_examples", None) == most or type(estimator) is limpet.Identity:
+            most = None  # it draws its own subset, or reads no data
+        self.penalty.consolidate(
+            lesson.in_order(self.settings.curvature_batch_size, most),
+            forward=lesson.forward,
+            optimizer=self.optimizer() if estimator.reads_momentum else None,
+            generator=self.generator,
+        )
 
     def describe(self) -> str:
         """How it works, for the record and the report."""

@@ -62,9 +62,9 @@ class Lesson:
         """Endless training batches, drawn evenly from all tasks so far."""
         return mixed(self._train_so_far, self._settings.batch_size, self._batch_draws)
 
-    def in_order(self, size: int) -> Iterable[Batch]:
-        """This task's training examples once, `size` at a time."""
-        return self._whole.batches(size)
+    def in_order(self, size: int, most: int | None = None) -> Iterable[Batch]:
+        """This task's training examples once, or the first `most` of them, `size` at a time."""
+        return self._whole.batches(size, most)
 
     @cached_property
     def _whole(self) -> Examples:

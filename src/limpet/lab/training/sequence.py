@@ -88,7 +88,7 @@ def learn_sequence(
     outcome.warnings = list(dict.fromkeys(str(warning.message) for warning in caught))
     outcome.state_bytes = learner.state_bytes()
     descriptions = [str(method.describe()) for method in learner.methods]
-    outcome.description = " ".join(descriptions)
+    outcome.description = " ".join(f"{each.rstrip('.')}." for each in descriptions if each)
     if learner.penalty is not None:
         outcome.curvature, outcome.penalty = descriptions[-1], learner.penalty.describe()
         if learner.penalty.tasks == 0 and len(outcome.accuracy) > 1:
