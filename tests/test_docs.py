@@ -16,14 +16,27 @@ from tests.helpers import batches, data, mlp, shake, value
 ROOT = Path(__file__).parent.parent
 
 
-def run_page(page, names):
+def run_page(page, names, which=slice(None)):
     blocks = re.findall(
         r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL
     )
     assert blocks
-    for block in blocks:
+    for block in blocks[which]:
         exec(compile(block, page, "exec"), names)
     return names
+
+
+def test_the_readmes_fine_tuning(tmp_path):
+    from tests.integrations import tiny_language
+    from tests.integrations.test_transformers import arguments
+
+    names = {
+        "model": tiny_language.model(r=2),
+        "args": arguments(tmp_path, max_steps=2),
+        "new": tiny_language.new_text(),
+        "tokenizer": tiny_language.tokenizer(),
+    }
+    assert 0 < run_page("README.md", names, slice(1))["trainer"].drift() <= 0.05
 
 
 def test_the_readmes_loop(tmp_path, monkeypatch):
@@ -35,7 +48,7 @@ def test_the_readmes_loop(tmp_path, monkeypatch):
         "tasks": [batches(4, *data()) for _ in range(2)],
         "F": torch.nn.functional,
     }
-    penalty = run_page("README.md", names)["penalty"]
+    penalty = run_page("README.md", names, slice(1, None))["penalty"]
     shake(model)
     assert penalty.tasks == 2
     assert value(penalty) > 0
