@@ -9,6 +9,8 @@ from limpet.likelihoods import Distribution, Likelihood
 from limpet.task import Task
 from limpet.terms import Curvature, Diagonal, Kronecker, LowRank, Term
 from limpet.weights.changes import Thin
+from limpet.weights.gathering import whole_weights
+from limpet.weights.sharding import is_sharded
 
 __all__ = [
     "Curvature",
@@ -26,4 +28,6 @@ __all__ = [
     "check_estimator",
     "check_term",
     "example_gradients",
+    "is_sharded",
+    "whole_weights",
 ]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,8 @@ from limpet.support.processes import Processes
 from limpet.terms import Curvature
 from limpet.weights.adapters import Adapted, FindAdapters, adapted_weights, names_to_hold
 from limpet.weights.parameters import require_module, select
-from limpet.weights.sharding import Sharding, at_rest, processes_of, spread_like
+from limpet.weights.partitions import into_partitions, partitioned
+from limpet.weights.sharding import Sharding, at_rest, is_sharded, processes_of, spread_like
 
 _LOAD_REMEDY = "Load it onto the model that it was saved for, and `release` {name!r} there."
 
@@ -137,14 +139,17 @@ class Penalty:
         """The fast form of `(scale * penalty()).backward()`: it adds straight into `.grad`.
 
         Call it once for each optimizer step, before clipping. Under loss scaling, call it after
-        `scaler.unscale_`, or pass `scaler.get_scale()` as the scale.
+        `scaler.unscale_`, or pass `scaler.get_scale()` as the scale. Under DeepSpeed, call it
+        between `engine.backward` and `engine.step`, and it finds the loss scale itself.
         """
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.backward)(scale)
         weight = self._strength * check_number("scale", scale)
         matching, adapted = self._looked_over()
-        if weight:
-            matching.step.add_to_grads(weight, adapted)
+        if weight and matching.state.held:
+            sliced = partitioned(self._model)
+            with into_partitions(sliced) if sliced else nullcontext():
+                matching.step.add_to_grads(weight, adapted)
         return None
 
     def precondition(self, damping: Damping) -> None:
@@ -166,6 +171,11 @@ class Penalty:
             raise UnsupportedError(
                 "Gradients cannot be preconditioned with `adapters=`: the curvature belongs to the "
                 "base weights, and the gradients to the factors. Use `backward`, or `penalty()`."
+            )
+        if partitioned(self._model):
+            raise UnsupportedError(
+                "DeepSpeed keeps a slice of each gradient in each process, and preconditioning "
+                "needs them whole. Use `backward`, or `penalty()`."
             )
         self._looked_over()[0].preconditioner.apply(damping)
 
@@ -301,7 +311,7 @@ class Penalty:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace the state with one from `state_dict`, on the terms of `load`."""
-        is_kept = isinstance(state, Mapping) and Sharding.of(self._model) is None
+        is_kept = isinstance(state, Mapping) and not is_sharded(self._model)
         self._load(lambda: _copied(state) if is_kept else state, "The state")
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -323,7 +333,7 @@ class Penalty:
         A file is refused, and the penalty left as it was, if it is damaged, does not fit the model,
         or has settings that give its curvature another meaning.
         """
-        is_cut = Sharding.of(self._model) is not None  # which copies what this process keeps
+        is_cut = is_sharded(self._model)  # which copies what this process keeps
         self._load(partial(read_state, Path(path), mapped=is_cut), f"The file {path}")
 
     def __repr__(self) -> str:
@@ -353,8 +363,9 @@ class Penalty:
 
     def _way_back(self) -> list[tuple[Tensor, Tensor]]:
         """For `Budget`: the parameters that move what is held, with their values at the anchors."""
-        with at_rest(self._model):
-            return way_back(*self._looked_over())
+        if (sharding := Sharding.of(self._model)) is not None:
+            sharding.forget_gathered()
+        return way_back(*self._looked_over())
 
     def _consolidate(
         self,

@@ -10,6 +10,7 @@ from tests import reference
 from tests.helpers import assert_same, data
 from tests.sharding import cases
 from tests.sharding.cases import EVERY, QUICK, network, penalty_on, two_tasks
+from tests.sharding.drifts import DRIFTS
 from tests.sharding.failures import FAILURES, assert_raised
 from tests.sharding.world import assert_as_alone, finished, launch, selected
 
@@ -47,7 +48,7 @@ def exchanges(world):
 @pytest.fixture(scope="module")
 def three(request, tmp_path_factory):
     failures = {name: case for name, (case, _) in FAILURES.items()}
-    everything = {"fisher": fisher, "exchanges": exchanges} | EVERY | failures
+    everything = {"fisher": fisher, "exchanges": exchanges} | EVERY | DRIFTS | failures
     return launch(3, selected(request, everything), tmp_path_factory.mktemp("three"))
 
 
@@ -64,6 +65,11 @@ def _in_a_folder_of_its_own(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", EVERY)
 def test_three_processes_give_the_answer_of_one(three, name):
     assert_as_alone(EVERY[name], three[name])
+
+
+@pytest.mark.parametrize("name", DRIFTS)
+def test_drift_and_budget_give_the_answer_of_one_process(three, name):
+    assert_as_alone(DRIFTS[name], three[name])
 
 
 @pytest.mark.parametrize("name", HYBRID)

@@ -62,7 +62,7 @@ class Adapted(nn.Linear):
         self.down = nn.Parameter(torch.randn(2, inputs) / 4)
 
     def forward(self, x):
-        base = x @ self.weight if self.transposed else x @ self.weight.T
+        base = x @ self.weight if self.transposed else F.linear(x, self.weight)
         return base + self.bias + 0.5 * (x @ self.down.T) @ self.up.T
 
 
@@ -107,19 +107,15 @@ def train(world, model, penalty, optimizer=None, *, precondition=False):
 
 
 def report(model, penalty):
-    state = penalty.state_dict()
+    parts = ("anchor", "anchors", "values", "offset", "up", "down")
+    anchors = [each.flatten() for key, each in penalty.state_dict().items() if key.endswith(parts)]
     return {
         "weights": weights(model),
         "value": penalty(),
         "shares": penalty.shares(),
         "importance": penalty.importance(),
         "tasks": penalty.tasks,
-        "keys": sorted(state),
-        "anchors": {
-            k: v
-            for k, v in state.items()
-            if k.endswith(("anchor", "anchors", "values", "offset", "up", "down"))
-        },
+        "anchors": torch.cat(anchors).sort().values,  # layers are saved in the order measured
     }
 
 
@@ -226,11 +222,11 @@ def on_a_part_of_a_unit(world):
     """The penalty's model holds no unit of its own, and the one around it has just run."""
     model = nn.Sequential(network(), nn.Identity())
     world.spread(model, model[0].blocks)
-    x, y = data(9)
+    optimizer, (x, y) = torch.optim.SGD(model.parameters(), lr=0.1), data(9)
     model(x)
     penalty = penalty_on(model[0], "kronecker")
     penalty.consolidate(world.share(x, y), gather="units")
-    return {"values": train(world, model, penalty)} | report(model, penalty)
+    return {"values": train(world, model, penalty, optimizer)} | report(model, penalty)
 
 
 def under_bfloat16(world, gather):

@@ -7,6 +7,7 @@ import torch
 from torch import distributed, nn
 
 import limpet
+from limpet.errors import BadValueError, MismatchError, MissingFileError, NotFiniteError
 from limpet.support import processes
 from tests.helpers import data
 from tests.sharding.cases import network, penalty_on, train
@@ -118,20 +119,22 @@ def first_fsdp(world):
     return {"message": failure(limpet.importance, model, [data()])}
 
 
-def _from(rank, cause):
-    return {rank: cause, None: f"ProcessError: Process {rank} of the group failed, with {cause}"}
+def _from(rank, kind, cause=""):
+    built_in = next(each for each in kind.__mro__ if each.__module__ == "builtins")
+    told = f"ProcessError: Process {rank} of the group failed, with {built_in.__name__}: {cause}"
+    return {rank: f"{kind.__name__}: {cause}", None: told}
 
 
 # Each case, with the start of its message by rank. None stands for every other rank.
 FAILURES = {
-    "label, model": (partial(bad_label, gather="model"), _from(1, "BadValueError")),
-    "label, units": (partial(bad_label, gather="units"), _from(1, "BadValueError")),
-    "inside a unit": (error_inside_a_unit, _from(1, "ZeroDivisionError")),
-    "nan": (nan_in_one_shard, _from(1, "NotFiniteError: The parameter 'first.bias' holds NaN")),
-    "base": (base_changed_in_one_shard, _from(1, "MismatchError: The base weight 'first.weight'")),
-    "folder": (nowhere_to_save, _from(0, "MissingFileError: The penalty could not be saved")),
+    "label, model": (partial(bad_label, gather="model"), _from(1, BadValueError)),
+    "label, units": (partial(bad_label, gather="units"), _from(1, BadValueError)),
+    "inside a unit": (error_inside_a_unit, _from(1, ZeroDivisionError)),
+    "nan": (nan_in_one_shard, _from(1, NotFiniteError, "The parameter 'first.bias' holds NaN")),
+    "base": (base_changed_in_one_shard, _from(1, MismatchError, "The base weight 'first.weight'")),
+    "folder": (nowhere_to_save, _from(0, MissingFileError, "The penalty could not be saved")),
     "paths": (a_path_each, {None: "MismatchError: Processes 0 and 1 differ in the path"}),
-    "missing": (a_file_missing_in_one, _from(1, "MissingFileError: There is no file missing")),
+    "missing": (a_file_missing_in_one, _from(1, MissingFileError, "There is no file missing")),
     **{
         f"{call} alone": (
             partial(saved_by_the_first_alone, call=call),

@@ -22,6 +22,7 @@ from limpet.errors import (
 from limpet.penalty import Penalty
 from limpet.support import headers
 from limpet.support.arguments import check_count, check_number
+from limpet.weights.partitions import update_partitions
 from limpet.weights.statistics import layers_with_statistics
 
 # A glance is the part of the drift's data that one measurement reads.
@@ -161,6 +162,7 @@ class Budget:
             except BaseException:
                 line.move_to(1)
                 raise
+            update_partitions(self.penalty.model)
         self._clock.history.append(Measurement(self._clock.steps, drift, self.penalty.strength))
         if share < 1:
             warnings.warn(

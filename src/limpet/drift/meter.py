@@ -11,7 +11,7 @@ from limpet.data.batches import Batch, Whole, count_examples, is_empty, take
 from limpet.data.nesting import tensors, to_device
 from limpet.data.packing import unpacked
 from limpet.data.predictions import Forward, Prediction
-from limpet.drift import pieces
+from limpet.drift import pieces, together
 from limpet.drift.memories import Sums, remember
 from limpet.drift.pieces import Piece
 from limpet.errors import BadValueError, UnsupportedError
@@ -24,7 +24,9 @@ from limpet.support.progress import Progress
 from limpet.task.cutting import Cutting
 from limpet.task.finished import check_data_arguments
 from limpet.task.running import Runner
+from limpet.weights.gathering import whole_weights
 from limpet.weights.parameters import require_module, unwrap
+from limpet.weights.sharding import is_sharded, processes_of
 
 _OUTPUTS_AT_ONCE = 2**24
 _CPU = torch.device("cpu")
@@ -47,7 +49,8 @@ class Drift:
         likelihood: What the outputs mean. By default, `Categorical()`.
         forward: As for `Penalty.consolidate`.
         group: A process group. Each process passes its own shard, all measure together and get the
-            mean over the whole, and each has a state of its own.
+            mean over the whole, and each has a state of its own. A sharded model brings its
+            group: all its processes make every call, and `state_dict` holds all their shards.
         whole_batches: Never cut a batch, for its examples depend on each other.
 
     Example:
@@ -81,7 +84,8 @@ class Drift:
         self._model = model
         self._likelihood = likelihood or Categorical()
         self._runner = Runner(unwrap(model), forward)
-        self._processes = Processes(group)
+        self._group = group
+        self._rank = self._processes.rank if group is not None else 0
         self._pieces: list[Piece] = []
         self._next = (0, 0)
         self._spread: float | None = None  # outputs for each entry of the inputs: the vocabulary
@@ -100,6 +104,10 @@ class Drift:
         return self._model
 
     @property
+    def _processes(self) -> Processes:
+        return processes_of(self._model, self._group)  # which may have been sharded since
+
+    @property
     def state_bytes(self) -> int:
         """The size of the stored batches and predictions."""
         kept = tensors([[piece.content, piece.memory.values] for piece in self._pieces])
@@ -113,35 +121,48 @@ class Drift:
         """The drift on this process's next few examples, with a gradient: distillation.
 
         Examples are taken in turn, round and round. Never train on those that a `Budget` measures.
+        On a sharded model it is the mean over every process's next few, and so is the gradient.
         """
-        wanted = min(check_count("examples", examples), sum(p.examples for p in self._pieces))
-        if not wanted:
+        chosen = self._next_pieces(check_count("examples", examples))
+        processes = self._processes if is_sharded(self._model) else Processes()
+        idle = together.padding(chosen, processes)
+        if not chosen + idle:
             raise _empty()
         totals, sums = [], Sums()
-        with self._running(graph=torch.is_grad_enabled()):
-            while wanted > 0:
-                place, start = self._next
-                piece = self._pieces[place].take(start, wanted)
-                prediction = self._predict(piece.batch)
-                total, more = piece.memory.compare(self._likelihood, prediction)
-                totals.append(total)
-                sums, wanted, start = sums + more, wanted - piece.examples, start + piece.examples
-                ended = start >= self._pieces[place].examples
-                self._next = ((place + 1) % len(self._pieces), 0) if ended else (place, start)
-        mean = torch.stack(totals).sum() / (sums.predictions or 1)
+        with self._running(graph=torch.is_grad_enabled(), in_step=True):
+            for place, piece in enumerate(chosen + idle):
+                total, more = piece.memory.compare(self._likelihood, self._predict(piece.batch))
+                totals.append(total if place < len(chosen) else 0 * total)
+                sums += more if place < len(chosen) else Sums()
+        sums = sum(processes.gather(sums), Sums())
+        # FSDP divides the sum of the processes' gradients by their number.
+        mean = torch.stack(totals).sum() * (processes.size / (sums.predictions or 1))
         return mean + (sums.mean - mean.detach())
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the batches and predictions: tensors and one string."""
-        outlines, values = pieces.encode(self._pieces)
-        return headers.header("Drift", {"pieces": outlines, "next": self._next}) | values
+        processes = self._processes if is_sharded(self._model) else Processes()
+        processes.require_all("drift.state_dict")
+        header, values = together.joined(pieces.encode(self._pieces), self._next, processes)
+        return headers.header("Drift", header) | values
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Measure from the moment that a `state_dict` remembers, and on its batches."""
-        with headers.reading("Drift", state) as values, torch.inference_mode(False):
-            place, start = map(int, values["next"])
-            self._pieces = pieces.decode(values["pieces"], state, self._pieces)
+        with headers.reading("Drift", state) as header, torch.inference_mode(False):
+            own, position = together.own_share(header, state, self._processes)
+            place, start = map(int, position)
+            self._pieces = pieces.decode(*own, self._pieces)
             self._next = place, start
+
+    def _next_pieces(self, examples: int) -> list[Piece]:
+        wanted, chosen = min(examples, sum(piece.examples for piece in self._pieces)), []
+        while wanted > 0:
+            place, start = self._next
+            chosen.append(piece := self._pieces[place].take(start, wanted))
+            wanted, start = wanted - piece.examples, start + piece.examples
+            ended = start >= self._pieces[place].examples
+            self._next = ((place + 1) % len(self._pieces), 0) if ended else (place, start)
+        return chosen
 
     def _over(self, chosen: Sequence[Piece]) -> float:
         sums = Sums()
@@ -158,7 +179,7 @@ class Drift:
 
     def _remember(self, batches: Iterable[Batch], whole_batches: bool) -> Iterator[Piece]:
         cutting = Cutting(self._runner, whole_batches=whole_batches)
-        draws = torch.Generator().manual_seed(self._processes.rank)
+        draws = torch.Generator().manual_seed(self._rank)
         total = None
         with suppress(TypeError):  # a DataLoader over a stream has no length after all
             total = len(batches) if isinstance(batches, Sized) else None
@@ -202,8 +223,11 @@ class Drift:
         return prediction if graph else prediction.detached()
 
     @contextmanager
-    def _running(self, *, graph: bool = False) -> Iterator[None]:
+    def _running(self, *, graph: bool = False, in_step: bool = False) -> Iterator[None]:
+        """Processes that run `in_step` can leave a sharded model's weights to FSDP."""
         with ExitStack() as stack:
+            if not in_step:
+                stack.enter_context(whole_weights(self._model))
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(graph))
             stack.enter_context(evaluating(self._model))

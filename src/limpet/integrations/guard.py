@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from limpet import Budget, Drift, KroneckerFisher, Penalty
 from limpet.errors import BadValueError, UnsupportedError
@@ -107,6 +107,10 @@ class Guard:
         budget.load_state_dict(state)
         self.budget, self._processes = budget, Processes(group)
 
+    def loss(self) -> Tensor:
+        """Distillation, or a zero without a graph."""
+        return torch.zeros(()) if self.budget is None else self.budget.loss()
+
     def distil(self, scale: float) -> None:
         """Add its gradient, after that of the step's loss has been averaged over the processes."""
         if self.budget is None or not (loss := self.budget.loss()).requires_grad:
@@ -114,7 +118,8 @@ class Guard:
         (scale * loss).backward()
         if self._processes.size > 1:  # a GPU's rounding differs, and replicas must not part
             named = self.budget.penalty.model.named_parameters()
-            grads = {name: p.grad for name, p in named if p.grad is not None}
+            # FSDP has averaged its own, which are of a subclass.
+            grads = {name: p.grad for name, p in named if type(p.grad) is Tensor}
             for name, total in self._processes.sum(grads, loss.device).items():
                 grads[name].copy_(total / self._processes.size)
 

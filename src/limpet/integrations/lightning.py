@@ -23,11 +23,6 @@ with from_extra("lightning"):
 
 CHECKPOINT_KEY = "limpet_penalty"
 BUDGET_KEY = "limpet_budget"
-_SHARDING = (
-    strategies.FSDPStrategy,
-    strategies.DeepSpeedStrategy,
-    strategies.ModelParallelStrategy,
-)
 
 
 class PenaltyCallback(Callback):
@@ -87,7 +82,7 @@ class PenaltyCallback(Callback):
         Under `max_drift`, batches of up to 4,096 examples are drawn from the first process's, and
         some are set aside to measure the drift. Before the first run, that waits for `fit`.
         """
-        _require_whole_parameters(trainer)
+        _require_known_strategy(trainer)
         if self._guard is not None and (trainer.lightning_module is None or self.penalty is None):
             self._waiting.append((batches, options))
             return
@@ -115,7 +110,7 @@ class PenaltyCallback(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == TrainerFn.FITTING:
-            _require_whole_parameters(trainer)
+            _require_known_strategy(trainer)
             if any(isinstance(each, LearningRateFinder) for each in trainer.callbacks):  # type: ignore[attr-defined]
                 self._stay_during_rate_search(trainer, pl_module)
 
@@ -260,11 +255,12 @@ def _on_device(trainer: Trainer, model: nn.Module) -> Iterator[None]:
         model.to(home)
 
 
-def _require_whole_parameters(trainer: Trainer) -> None:
-    if isinstance(trainer.strategy, _SHARDING):
+def _require_known_strategy(trainer: Trainer) -> None:
+    if isinstance(trainer.strategy, strategies.FSDPStrategy | strategies.DeepSpeedStrategy):
         raise UnsupportedError(
-            f"{type(trainer.strategy).__name__} shards the gradients or the parameters, and limpet "
-            'needs them whole. Use strategy="ddp".'
+            f"The callback does not support {type(trainer.strategy).__name__}. Use "
+            'strategy="ddp", or ModelParallelStrategy with `fully_shard`. Under DeepSpeed '
+            "ZeRO-1 or ZeRO-2, you can add `penalty()` to the loss in `training_step` instead."
         )
 
 

@@ -18,6 +18,7 @@ _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int6
 # A process's word is one of these, or else a request.
 _READY, _FAILED = -1, -2
 _TOLD = "_limpet_told_the_group"
+_SERVING: dict[Any, Callable[[dict[int, int]], None]] = {}
 PATIENCE = 60.0
 """The seconds that the first process waits for the others to make the same call."""
 
@@ -41,7 +42,6 @@ class Processes:
         self.size: int = 1 if group is None else group.size()
         self._listening = True
         self._failure: ProcessError | None = None
-        self._serve: Callable[[dict[int, int]], None] = lambda _: None
 
     @property
     def first(self) -> int | None:
@@ -55,7 +55,7 @@ class Processes:
             yield
         except Exception as error:
             if self.size > 1 and self._listening and not hasattr(error, _TOLD):
-                self._round(_FAILED, f"{type(error).__name__}: {error}")
+                self._round(_FAILED, _in_words(error))
                 setattr(error, _TOLD, True)  # for such a block around this one
             raise
         self.agree()
@@ -68,11 +68,11 @@ class Processes:
     @contextmanager
     def serving(self, serve: Callable[[dict[int, int]], None]) -> Iterator[None]:
         """Wherever they ask or wait, all processes call `serve` with the requests by world rank."""
-        before, self._serve = self._serve, serve
+        _SERVING[self._group] = serve
         try:
             yield
         finally:
-            self._serve = before
+            del _SERVING[self._group]
 
     def ask(self, request: int) -> None:
         """The one call that the others need not make too."""
@@ -169,7 +169,7 @@ class Processes:
         requests = {rank: request for rank, request in enumerate(words) if request != _READY}
         if requests:
             ranks = distributed.get_process_group_ranks(self._group)
-            self._serve({ranks[rank]: request for rank, request in requests.items()})
+            _SERVING[self._group]({ranks[rank]: request for rank, request in requests.items()})
         self._listening = True
         return not requests
 
@@ -179,6 +179,12 @@ class Processes:
         distributed.all_gather_object(values, value, group=self._group)
         self._listening = True
         return values
+
+
+def _in_words(error: Exception) -> str:
+    """With the built-in class that it is of."""
+    kind = next(each for each in type(error).__mro__ if each.__module__ == "builtins")
+    return f"{kind.__name__}: {error}"
 
 
 def _checksum(tensor: Tensor) -> tuple[tuple[int, ...], int]:

@@ -15,9 +15,36 @@ from torch import Tensor, nn
 
 from limpet.errors import UnsupportedError
 from limpet.support.processes import Processes
-from limpet.weights.sharding import Sharding, Unit, local
+from limpet.weights.sharding import Sharding, Unit, at_rest, local, refuse_other_sharding
 
 GATHER_CHOICES = ["auto", "model", "units"]
+
+
+@contextmanager
+def whole_weights(model: nn.Module) -> Iterator[None]:
+    """Lets each process of a sharded model run it as often as it likes, or not at all.
+
+    Every process enters the block, and if one fails in it, all raise. The weights are those that
+    train, whatever the mixed-precision policy, and no gradient reaches them. They are all gathered
+    if they fit, and else a unit at a time. A model that is not sharded is left as it is.
+
+    Example:
+        >>> from limpet.extend import whole_weights
+        >>> model = torch.nn.Linear(4, 3)
+        >>> with whole_weights(model), torch.no_grad():
+        ...     outputs = [model(x) for x in torch.randn(5, 4)]
+    """
+    sharding = Sharding.of(model)
+    if sharding is None or sharding.units[0].is_replaced:
+        yield
+        return
+    processes = Processes(sharding.group)
+    with at_rest(model), processes.all_or_none():
+        refuse_other_sharding(model)
+        size = sum(p.numel() * p.dtype.itemsize for u in sharding.units for p in u.parameters)
+        fits = size <= room(sharding, processes) / 2
+        with gathered(sharding, processes, sharding.units if fits else ()):
+            yield
 
 
 @contextmanager

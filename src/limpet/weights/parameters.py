@@ -1,4 +1,4 @@
-"""Parameters by name, the same with and without compile and data-parallel wrappers."""
+"""Parameters by name, the same with and without compile, checkpoint and parallel wrappers."""
 
 import difflib
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,6 +12,8 @@ from limpet.errors import BadTypeError, BadValueError
 from limpet.weights.quantised import dequantised, is_quantised
 from limpet.weights.sharding import local, refuse_other_sharding
 
+_CHECKPOINTED = "_checkpoint_wrapped_module"
+
 
 def _get(members: Mapping[str, Any], name: str) -> Any:
     return members[name] if name in members else None  # noqa: SIM401 (TorchScript's lack `get`)
@@ -21,9 +23,12 @@ def unwrap(module: nn.Module) -> nn.Module:
     while True:
         children = module._modules
         inner = _get(children, "_orig_mod")
+        if inner is None and _CHECKPOINTED in children:
+            inner = children[_CHECKPOINTED]
         if inner is None and "module" in children:
             parallel = isinstance(module, DataParallel | DistributedDataParallel)
-            inner = children["module"] if parallel else None
+            is_engine = type(module).__name__ == "DeepSpeedEngine"
+            inner = children["module"] if parallel or is_engine else None
         if inner is None:
             return module
         module = inner
@@ -50,7 +55,7 @@ def named_parameters(model: nn.Module) -> dict[str, Tensor]:
 @cache
 def _split(name: str) -> tuple[list[str], str]:
     *path, last = name.split(".")
-    return path, last
+    return [step for step in path if step != _CHECKPOINTED], last
 
 
 def _owner(model: nn.Module, name: str) -> nn.Module | None:

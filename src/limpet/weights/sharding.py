@@ -131,6 +131,10 @@ class Unit:
         self.modules: tuple[nn.Module, ...] = state._modules
         self.device: torch.device = state._device
 
+    @property
+    def is_replaced(self) -> bool:
+        return "_pre_forward" in vars(self._state)
+
     @contextmanager
     def replaced(
         self,
@@ -177,10 +181,12 @@ class Sharding:
             return None
         modules, units = {module: place for place, module in enumerate(model.modules())}, []
         for state in sorted(states, key=lambda state: modules.get(state._modules[0], -1)):
-            if managed := [p for p in _managed(state) if p._module_info.module in modules]:
+            managed = [p for p in _managed(state) if p._module_info.module in modules]
+            if managed or any(module in modules for module in state._modules):
                 inside = all(module in modules and module is not model for module in state._modules)
-                units.append(Unit(state, managed, is_outermost=not inside))
-        return Sharding(units) if units else None
+                units.append(Unit(state, managed, is_outermost=not (inside and managed)))
+        units.sort(key=lambda unit: not unit.parameters)  # a root may have only its hooks
+        return Sharding(units) if units and units[0].parameters else None
 
     @cached_property
     def group(self) -> Any:
@@ -201,6 +207,17 @@ class Sharding:
         for unit in self.units:
             for group in _groups(unit._state):
                 group.reshard()
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """Whether `fully_shard` has spread any of its parameters over processes.
+
+    Example:
+        >>> from limpet.extend import is_sharded
+        >>> is_sharded(torch.nn.Linear(4, 3))
+        False
+    """
+    return Sharding.of(model) is not None
 
 
 def processes_of(model: nn.Module, group: Any = None) -> Processes:
@@ -256,6 +273,10 @@ def _shown(managed: Any) -> Tensor:
 def refuse_other_sharding(model: nn.Module) -> None:
     """All but FSDP2 on one mesh, by name."""
     sharding = Sharding.of(model)
+    if sharding is not None and sharding.units[0].is_replaced:
+        raise UnsupportedError(
+            "Inside `whole_weights`, only run the model. Make this call outside."
+        )
     managed = {_shown(p): p for unit in sharding.units for p in unit._managed} if sharding else {}
     first = next(iter(managed.values()), None)
     for name, module in model.named_modules():
@@ -282,7 +303,7 @@ def refuse_other_sharding(model: nn.Module) -> None:
 
 
 def refuse_any_sharding(model: nn.Module, remedy: str) -> None:
-    if Sharding.of(model) is not None:
+    if is_sharded(model):
         raise UnsupportedError(f"The model is sharded (FSDP2), and must be whole here. {remedy}")
 
 

@@ -11,17 +11,19 @@ from torch import Tensor, nn
 
 from limpet import Budget, Penalty, freeze_statistics
 from limpet.errors import BadValueError, UnsupportedError
+from limpet.extend import is_sharded
 from limpet.integrations import old_data, training
 from limpet.integrations.extras import from_extra
 from limpet.integrations.guard import Guard, default_penalty
 from limpet.support import headers
+from limpet.support.processes import Processes
 
 with from_extra("transformers"):
     import accelerate  # noqa: F401 (Trainer would miss it only later)
     from transformers import Trainer, TrainerCallback
     from transformers.trainer_utils import get_last_checkpoint
 
-    from limpet.integrations.transformers import feeding
+    from limpet.integrations.transformers import engines, feeding
 
 PENALTY_FILE = "penalty.safetensors"
 BUDGET_FILE = "budget.safetensors"
@@ -88,6 +90,7 @@ class PenaltyTrainer(Trainer):
         `options` are the keywords of `Penalty.consolidate`.
         """
         self._require_support()
+        engines.shard_now(self)
         dataset = self.train_dataset if dataset is None else dataset
         options = {"optimizer": self.optimizer, "group": self._group} | options
         with self._measuring():
@@ -99,6 +102,7 @@ class PenaltyTrainer(Trainer):
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         self._require_support()
+        engines.shard_now(self)
         folder = resume_from_checkpoint
         if folder is True:
             folder = get_last_checkpoint(self.args.output_dir)
@@ -125,6 +129,9 @@ class PenaltyTrainer(Trainer):
         return result
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        if self.is_deepspeed_enabled:  # whose engine has stepped by the time that this returns
+            with engines.added_to_last_loss(self, self._own_loss):
+                return super().training_step(*args, **kwargs)
         loss = super().training_step(*args, **kwargs)
         if self.accelerator.sync_gradients:  # the last batch of an optimizer step
             scaler = self.accelerator.scaler
@@ -147,10 +154,19 @@ class PenaltyTrainer(Trainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         super().save_model(output_dir, _internal_call)
         # Only checkpoints: the output folder itself is what gets pushed to a hub.
-        if _internal_call and output_dir is not None and self.args.should_save:
-            self.penalty.save(Path(output_dir, PENALTY_FILE))
-            if self.budget is not None:
-                headers.write(self.budget.state_dict(), Path(output_dir, BUDGET_FILE))
+        if not _internal_call or output_dir is None:
+            return
+        if self.args.should_save:
+            Path(output_dir).mkdir(parents=True, exist_ok=True)
+        elif not is_sharded(self.penalty.model):  # or else this process has a part to give
+            return
+        self.penalty.save(Path(output_dir, PENALTY_FILE))
+        state = None if self.budget is None else self.budget.state_dict()
+        if state is not None and self.args.should_save:
+            headers.write(state, Path(output_dir, BUDGET_FILE))
+
+    def _own_loss(self) -> Tensor:
+        return self.penalty() + (0 if self._guard is None else self._guard.loss())
 
     @property
     def _group(self) -> Any:
@@ -158,7 +174,8 @@ class PenaltyTrainer(Trainer):
 
     def _resume(self, folder: Path) -> None:
         file = folder / PENALTY_FILE
-        load = partial(self.penalty.load, file) if file.exists() else None
+        exists = any(Processes(self._group).gather(file.exists()))  # all load it, or all raise
+        load = partial(self.penalty.load, file) if exists else None
         training.resume(self.penalty, load, f"The checkpoint {folder}")
         if self._guard is not None and (folder / BUDGET_FILE).exists():
             self._guard.restore(self.penalty, headers.read(folder / BUDGET_FILE), self._group)
@@ -175,17 +192,14 @@ class PenaltyTrainer(Trainer):
     def _measuring(self) -> Iterator[None]:
         """The model on its device, and in the precision of its weights."""
         args = self.args
-        if (args.fp16_full_eval or args.bf16_full_eval) and not self.is_model_parallel:
+        moves_late = args.fp16_full_eval or args.bf16_full_eval or self.is_deepspeed_enabled
+        if moves_late and not (self.is_model_parallel or is_sharded(self.model)):
             self._move_model_to_device(self.model, args.device)  # as `train` will
         with _without_mixed_precision(self.model):
             yield
 
     def _require_support(self) -> None:
-        if self.is_deepspeed_enabled or self.is_fsdp_enabled:
-            raise UnsupportedError(
-                "DeepSpeed and FSDP shard the gradients or the parameters, and limpet needs them "
-                "whole. Train with DistributedDataParallel, with LoRA if memory is short."
-            )
+        engines.require_supported(self)
         if any(word in self.args.optim for word in ("lomo", "layerwise")):
             raise UnsupportedError(
                 "The LOMO and layerwise optimizers step during the backward pass, before the "

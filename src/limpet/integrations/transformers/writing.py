@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from limpet.errors import BadTypeError, BadValueError, NotFiniteError, UnsupportedError
+from limpet.extend import whole_weights
 from limpet.integrations.extras import from_extra
 from limpet.integrations.transformers import openings
 from limpet.integrations.transformers.openings import Opening, Prompt
@@ -41,7 +42,7 @@ def own_text(
 
     Each token is drawn from `softmax(logits)`, with no temperature, top-k or top-p, whatever the
     generation config says. A chat model writes conversations in its template: a user's turn and
-    then the answer. The model is left as it was.
+    then the answer. The model is left as it was. If it is sharded, every process calls this.
 
     Args:
         model: A causal language model of Transformers, with or without adapters.
@@ -82,7 +83,8 @@ def own_text(
     # Texts that begin alike are written together, and keep their order in the result.
     waiting = sorted(texts, key=lambda text: len(text.given))
     size = min(_WRITTEN_TOGETHER, max(1, _CACHED_TOKENS // (len(waiting[-1].given) + tokens)))
-    with closing(Progress(activity="writing")) as progress, evaluating(model), torch.no_grad():
+    progress = Progress(activity="writing")
+    with closing(progress), whole_weights(model), evaluating(model), torch.no_grad():
         for first in range(0, examples, size):
             progress.start_batch(first // size + 1, math.ceil(examples / size))
             _write(model, language_model, waiting[first : first + size], draws, progress)

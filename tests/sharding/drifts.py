@@ -1,0 +1,79 @@
+"""`Drift` and `Budget`, alike on a sharded model and a plain one."""
+
+import warnings
+from functools import partial
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+
+import limpet
+from limpet.errors import PulledBackWarning
+from limpet.weights import gathering
+from tests.helpers import data
+from tests.sharding.cases import network, penalty_on, train, weights
+
+
+def measured(world, room):
+    """With uneven and empty shards of the data, and with room for the whole model or for none."""
+    model, plain = network(), network()
+    world.spread(model, model.blocks)
+    x, _ = data(9)
+    with mock.patch.object(gathering, "room", return_value=room):
+        drift = limpet.Drift(model, world.share(x))
+        at_first = drift()
+        train(world, model, penalty_on(model, "diagonal"))
+        model(x)  # after which the root's parameters look whole
+        later = drift()
+    model.zero_grad()
+    (loss := drift.loss(9)).backward()
+    state = drift.state_dict()
+    plain.load_state_dict(weights(model))
+    loaded = [limpet.Drift(each, None) for each in (model, plain)]
+    for each in loaded:
+        each.load_state_dict(state)
+    assert later > 1e-3
+    assert loaded[0].state_bytes == drift.state_bytes
+    return {
+        "drifts": torch.tensor([at_first, later, *(each() for each in loaded)]),
+        "loss": loss,
+        "gradients": {name: p.grad for name, p in model.named_parameters()},
+    }
+
+
+def kept_within(world, estimator, lora, every):
+    """Measured at every step, the strength is steered. Never measured, `finish` pulls back."""
+    model = network(lora)
+    world.spread(model, model.blocks)
+    penalty = penalty_on(model, estimator)
+    penalty.consolidate(world.share(*data(9)))
+    drift = limpet.Drift(model, world.share(data(7)[0]))
+    budget = limpet.Budget(penalty, drift, limit=0.002, every=every)
+    optimizer, (x, y) = torch.optim.SGD(model.parameters(), lr=0.1), data(12)
+    for _ in range(5):
+        optimizer.zero_grad()
+        F.cross_entropy(model(world.even(x)), world.even(y)).backward()
+        penalty.backward()
+        optimizer.step()
+        budget.step()
+    resumed = limpet.Budget(penalty, limpet.Drift(model, None), limit=0.002, every=every)
+    resumed.load_state_dict(budget.state_dict())
+    model(x)
+    with warnings.catch_warnings(record=True) as told:
+        warnings.simplefilter("always", PulledBackWarning)
+        assert resumed.finish() <= 0.002
+    assert told if every > 1 else penalty.strength > 0
+    return {
+        "history": torch.tensor(resumed.history),
+        "outputs": model(x),
+        "weights": weights(model),
+    }
+
+
+DRIFTS = {
+    "drift, gathered": partial(measured, room=2**30),
+    "drift, by units": partial(measured, room=0),
+    "budget, steered": partial(kept_within, estimator="diagonal", lora=False, every=1),
+    "budget, pulled back": partial(kept_within, estimator="kronecker", lora=False, every=99),
+    "budget, pulled back, lora": partial(kept_within, estimator="low rank", lora=True, every=99),
+}
