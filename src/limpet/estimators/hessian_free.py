@@ -10,7 +10,7 @@ import torch
 from limpet.errors import BadValueError
 from limpet.estimators.base import Estimator, describe_examples, summarise
 from limpet.estimators.momentum import read_momentum
-from limpet.gradients.hessian import Vector, hessian_product, in_full_precision
+from limpet.gradients.hessian import Hessian, Vector, hessian_of, in_full_precision
 from limpet.support.arguments import check_choice, check_number
 from limpet.support.precision import agreement_tolerance, wide_dtype
 from limpet.task import Task
@@ -65,8 +65,9 @@ class HessianFree(Estimator):
                 'Their optimizers must have seen the same gradients. Or use "eigenvector".',
             )
             vector = _unit(momentum) if self.normalize else momentum
-            with in_full_precision(task.subset(self.max_examples)) as wide_task:
-                product, examples, _ = hessian_product(wide_task, vector)
+            subset = task.subset(self.max_examples)
+            with in_full_precision(subset) as wide_task, hessian_of(wide_task) as hessian:
+                product, examples, _ = hessian.product(vector)
             summary = summarise(examples, task)
         else:
             with in_full_precision(task) as wide_task:
@@ -82,9 +83,13 @@ class HessianFree(Estimator):
                 "Pass a list or a DataLoader, or set `max_examples` so that a subset is kept."
             )
         task = task.subset(self.max_examples)
+        with hessian_of(task) as hessian:
+            return self._iterate(task, hessian)
+
+    def _iterate(self, task: Task, hessian: Hessian) -> tuple[Vector, str]:
         dtypes = {parameter.dtype for parameter in task.parameters.values()}
         tolerance = max(self.tolerance, *(4 * torch.finfo(dtype).eps for dtype in dtypes))
-        same_data = _SameData(task, max(map(agreement_tolerance, dtypes)) / 10)
+        same_data = _SameData(task, hessian, max(map(agreement_tolerance, dtypes)) / 10)
         vector = _unit(_random_vector(task))
         for iteration in range(1, self.max_iterations + 1):
             product, examples = same_data.product(vector)
@@ -133,8 +138,8 @@ class HessianFree(Estimator):
 class _SameData:
     """Hessian products that replay the loader's randomness, and notice if the data still moves."""
 
-    def __init__(self, task: Task, tolerance: float) -> None:
-        self._task = task
+    def __init__(self, task: Task, hessian: Hessian, tolerance: float) -> None:
+        self._hessian = hessian
         self._tolerance = tolerance
         generators = [torch.default_generator, *task.loader_generators]
         self._states = [(generator, generator.get_state()) for generator in generators]
@@ -143,7 +148,7 @@ class _SameData:
     def product(self, vector: Vector) -> tuple[Vector, int]:
         for generator, state in self._states:
             generator.set_state(state)
-        product, examples, loss = hessian_product(self._task, vector)
+        product, examples, loss = self._hessian.product(vector)
         first_examples, first_loss = self._first = self._first or (examples, loss)
         if examples != first_examples or abs(loss - first_loss) > self._tolerance * abs(loss):
             raise BadValueError(

@@ -10,8 +10,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from limpet.data.batches import Batch
+from limpet.errors import UnsupportedError
 from limpet.gradients.graph import Graph
-from limpet.gradients.repairs import repair
+from limpet.gradients.runs import Run, Runs
+from limpet.gradients.second_derivatives import recording
 from limpet.support.precision import wide_dtype
 from limpet.task import Task
 
@@ -35,35 +37,63 @@ def in_full_precision(task: Task) -> Iterator[Task]:
         yield replace(task, parameters=parameters, widened=bool(copies))
 
 
-def hessian_product(task: Task, vector: Vector) -> tuple[Vector, int, float]:
-    """H v for the parameters that the outputs use, the number of examples, and the mean loss."""
-    # The momentum of a converged model is small enough for its products to underflow.
-    scale = max(float(values.abs().max()) for values in vector.values() if values.numel())
-    scaled = {name: (values / scale).to(task.parameters[name]) for name, values in vector.items()}
-    total: Vector = {}
-    examples, loss = 0, 0.0
-    with sdpa_kernel(SDPBackend.MATH):  # fused attention has no double backward
-        for batch, size in task.batches():
-            loss += _add_batch(task, batch, scaled, total)
-            examples += size
-            task.progress.advance(size)
-    task.require_counted_targets()
-    examples, loss = sum(task.processes.gather(examples)), sum(task.processes.gather(loss))
-    product = task.total({name: values.mul_(scale / examples) for name, values in total.items()})
-    return product, examples, loss / examples
+@contextmanager
+def hessian_of(task: Task) -> Iterator["Hessian"]:
+    with Runs(task) as runs:
+        yield Hessian(task, runs)
 
 
-def _add_batch(task: Task, batch: Batch, vector: Vector, total: Vector) -> float:
-    loss = task.distribution(batch).loss()
-    graph = Graph(loss)
-    graph.refuse_hidden_parameters()
-    repair(graph)
-    if graph.has_float16:
-        raise ValueError(
+class Hessian:
+    """Of a task's mean loss. The model's custom functions are checked once for all products."""
+
+    def __init__(self, task: Task, runs: Runs) -> None:
+        self._task = task
+        self._runs = runs
+        self._checked: set[type] = set()
+
+    def product(self, vector: Vector) -> tuple[Vector, int, float]:
+        """H v for the parameters that the outputs use, the number of examples, and the loss."""
+        task = self._task
+        # The momentum of a converged model is small enough for its products to underflow.
+        scale = max(float(values.abs().max()) for values in vector.values() if values.numel())
+        scaled = {name: (v / scale).to(task.parameters[name]) for name, v in vector.items()}
+        total: Vector = {}
+        examples, loss = 0, 0.0
+        with sdpa_kernel(SDPBackend.MATH):  # fused attention has no double backward
+            for batch, size in task.batches():
+                run = self._runs.run(batch)
+                loss += _add_run(run, task.parameters, scaled, total)
+                functions = {n._forward_cls for n in run.graph.custom if hasattr(n, "_forward_cls")}
+                del run
+                self._check(functions - self._checked, batch)
+                examples += size
+                task.progress.advance(size)
+        task.require_counted_targets()
+        examples, loss = sum(task.processes.gather(examples)), sum(task.processes.gather(loss))
+        product = task.total({name: sums.mul_(scale / examples) for name, sums in total.items()})
+        return product, examples, loss / examples
+
+    def _check(self, functions: set[type], batch: Batch) -> None:
+        if not functions:
+            return
+        self._checked |= functions
+        with recording(functions, set(self._task.parameters.values())) as calls:
+            self._task.distribution(batch)
+        for call in calls:
+            if not call.has_second_derivative():
+                name = call.function.__name__
+                raise _no_second_derivative(f"the backward of {name} is not differentiable")
+
+
+def _add_run(run: Run, parameters: dict[str, Tensor], vector: Vector, total: Vector) -> float:
+    if run.flaw is not None:
+        raise _no_second_derivative(run.flaw)
+    if run.graph.has_float16:
+        raise UnsupportedError(
             "The forward pass casts to float16, in which second derivatives underflow to zero. "
             "Leave autocast out of `forward=` for HessianFree, or use bfloat16."
         )
-    parameters = task.parameters
+    loss = run.distribution.loss()
     first = torch.autograd.grad(loss, [*parameters.values()], create_graph=True, allow_unused=True)
     gradients = {name: g for name, g in zip(parameters, first, strict=True) if g is not None}
     for name in gradients.keys() - total.keys():
@@ -92,8 +122,8 @@ def _add_batch(task: Task, batch: Batch, vector: Vector, total: Vector) -> float
     return float(loss.detach())
 
 
-def _no_second_derivative(cause: str) -> ValueError:
-    return ValueError(
+def _no_second_derivative(cause: str) -> UnsupportedError:
+    return UnsupportedError(
         f"HessianFree needs second derivatives, and the model lacks one: {cause}. Leave the "
         "parameters before that operation out with `parameters=`, or use DiagonalFisher."
     )

@@ -43,7 +43,8 @@ class Probe:
     def _scales(self) -> Tensor:
         """(rounds, examples): a round for each digit of an example's number."""
         examples, base = len(self._outputs), len(_SCALES)
-        numbers, rounds = torch.arange(examples, device="cpu"), []
+        numbers = torch.arange(examples, device="cpu")
+        rounds: list[Tensor] = []
         while (place := base ** len(rounds)) < examples:
             rounds.append(torch.tensor(_SCALES, device="cpu")[numbers // place % base])
         return torch.stack(rounds)
@@ -84,8 +85,8 @@ class Probe:
         rounds = [self._on_cpu(sites, self._send(sites, scale)) for scale in self._scales]
         scaled = torch.stack(rounds).split(sizes, dim=1)
         readings = {
-            site: _Reading(*pair, self._scales)
-            for site, *pair in zip(sites, plain, scaled, strict=True)
+            site: _Reading(before, after, self._scales)
+            for site, before, after in zip(sites, plain, scaled, strict=True)
         }
         found = {site: readings[site].layout(claims[site], _resolution(site)) for site in sites}
         if None in found.values() and (rounding := self._rounding(sites, plain)):

@@ -29,7 +29,8 @@ def _is_ambiguous(node: Node) -> bool:
 def _batch_norm_again(results: Gradients, gradients: Gradients) -> Gradients | None:
     """PyTorch's CPU kernel can misread the memory format if an axis has length one. Three axes
     leave it no choice."""
-    node, (delta, *_) = torch._C._current_autograd_node(), gradients
+    node: Node = torch._C._current_autograd_node()
+    delta = gradients[0]
     if delta is None:
         return None
     flat = (

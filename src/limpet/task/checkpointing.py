@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.utils import checkpoint as checkpoints
 
+from limpet.support.patching import replaced
+
 # More than any one operation saves.
 _REMEMBERED = 8
 
@@ -18,25 +20,19 @@ def checkpoints_in_force(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         # A reentrant checkpoint keeps its parameters out of the graph. The other kind does not.
         if "apply" not in vars(checkpoints.CheckpointFunction):
-            _replace(stack, checkpoints.CheckpointFunction, "apply", staticmethod(_not_reentrant))
-            _replace(stack, checkpoints, "_checkpoint_hook", _readable_twice())
+            stack.enter_context(
+                replaced(checkpoints.CheckpointFunction, "apply", staticmethod(_not_reentrant))
+            )
+            stack.enter_context(replaced(checkpoints, "_checkpoint_hook", _readable_twice()))
         switched_on = [
             m for m in model.modules() if getattr(m, "gradient_checkpointing", 0) is True
         ]
         for module in switched_on:  # Transformers checkpoints only in training mode
             if _is_a(module, "GradientCheckpointingLayer"):
-                _replace(stack, module, "forward", _checkpointed(module.forward))
+                stack.enter_context(replaced(module, "forward", _checkpointed(module.forward)))
             if getattr(getattr(module, "config", None), "use_cache", False):
-                _replace(stack, module.config, "use_cache", False)
+                stack.enter_context(replaced(module.config, "use_cache", False))
         yield
-
-
-def _replace(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
-    if name in vars(owner):
-        stack.callback(setattr, owner, name, getattr(owner, name))
-    else:
-        stack.callback(delattr, owner, name)
-    setattr(owner, name, value)
 
 
 def _is_a(value: Any, name: str) -> bool:
