@@ -51,7 +51,7 @@ if __name__ == "__main__":
         "--cache", type=Path, default=Path(tempfile.gettempdir(), "limpet-forgetting")
     )
     given = parser.parse_args()
-    chosen = Setting(given.model, "python", "lora", "test", Path(), given.cache)
+    chosen = Setting(given.model, "python", "lora", Path(), given.cache)
     if given.part == "steps":
         step_times(chosen, given.rounds)
     else:

@@ -90,10 +90,22 @@ def trainer_for(setting: Setting, way: dict[str, float], steps: int, seed: int, 
     return Trainer(model, arguments, **data)
 
 
+class Products(transformers.TrainerCallback):
+    """The precision of matrix products in training. All else, such as scoring, is in float32."""
+
+    def __init__(self, precision: str) -> None:
+        self.precision = precision
+
+    def on_train_begin(self, *args, **kwargs):
+        torch.set_float32_matmul_precision(self.precision)
+
+    def on_train_end(self, *args, **kwargs):
+        torch.set_float32_matmul_precision("highest")
+
+
 def record_of(setting: Setting, way: dict[str, float], trainer) -> dict:
-    record = {name: getattr(setting, name) for name in ("model", "text", "tuning", "split")}
+    record = {name: getattr(setting, name) for name in ("model", "text", "tuning")}
     record |= {"steps": trainer.args.max_steps, "seed": trainer.args.seed, "way": way}
-    record |= setting.scores(trainer.model)
     if "max_drift" in way:
         record["history"] = [tuple(entry) for entry in trainer.budget.history]
         record["state_bytes"] = trainer.penalty.state_bytes + trainer.budget.state_bytes
@@ -101,28 +113,40 @@ def record_of(setting: Setting, way: dict[str, float], trainer) -> dict:
     return record | {"versions": versions | {"python": platform.python_version()}}
 
 
-def run(setting: Setting, way: dict[str, float], steps: int, seed: int, *, timed: bool) -> dict:
+def run(setting: Setting, way: dict[str, float], seed: int, given: argparse.Namespace):
+    """The trained model, and its record so far."""
     with tempfile.TemporaryDirectory() as folder:
-        trainer = trainer_for(setting, way, steps, seed, folder)
-        spent = clocks(trainer) if timed else {}
-        whole = trainer.train().metrics["train_runtime"]
-    plain = whole - sum(spent.values())
-    times = {"plain_runs": whole / plain} | {name: each / plain for name, each in spent.items()}
-    return record_of(setting, way, trainer) | ({"time": times} if timed else {})
+        trainer = trainer_for(setting, way, given.steps, seed, folder)
+        trainer.add_callback(Products(given.products))
+        spent = clocks(trainer) if "max_drift" in way else None
+        trainer.train()
+    record = record_of(setting, way, trainer) | {"products": given.products}
+    if spent is not None:
+        plain = spent.pop("whole") - spent.total()
+        record["added_time"] = {name: seconds / plain for name, seconds in spent.items()}
+    return trainer.model, record
 
 
 def clocks(trainer: PenaltyTrainer) -> Counter:
-    """The seconds in each part that `max_drift` adds. They take turns with the plain steps."""
+    """The processor's seconds in training, and in each part of it that `max_drift` adds."""
     spent = Counter()
 
     def clocked(name, work):
         def call(*args, **kwargs):
-            start = time.perf_counter()
+            start = time.process_time()
             work(*args, **kwargs)
-            spent[name] += time.perf_counter() - start
+            spent[name] += time.process_time() - start
 
         return call
 
+    class Whole(transformers.TrainerCallback):
+        def on_train_begin(self, *args, **kwargs):
+            spent["whole"] -= time.process_time()
+
+        def on_train_end(self, *args, **kwargs):
+            spent["whole"] += time.process_time()
+
+    trainer.add_callback(Whole())
     trainer.penalty.backward = clocked("penalty", trainer.penalty.backward)
     for name in ("distil", "step", "finish"):
         setattr(trainer._guard, name, clocked(name, getattr(trainer._guard, name)))
@@ -145,23 +169,27 @@ def main() -> None:
     add("--model", choices=MODELS, default="distilgpt2")
     add("--text", choices=TEXTS, default="python")
     add("--tuning", choices=RATES, default="lora")
-    add("--split", choices=["test", "valid"], default="test")
+    add("--splits", choices=["test", "valid"], nargs="+", default=["test"])
     add("--steps", type=int, default=60)
     add("--seeds", type=int, nargs="+", default=[0])
-    add("--timed", action="store_true", help="record what max_drift adds to the time")
+    add("--products", choices=["highest", "medium"], default="highest", help="medium is bfloat16")
     add("--cache", type=Path, default=Path(tempfile.gettempdir(), "limpet-forgetting"))
     add("--out", type=Path, default=Path(__file__).parents[2] / "results/forgetting")
     given = parser.parse_args()
-    names = (given.model, given.text, given.tuning, given.split)
+    names = (given.model, given.text, given.tuning)
     setting = Setting(*names, given.wikitext, given.cache)
     given.out.mkdir(parents=True, exist_ok=True)
     for seed, way in product(given.seeds, given.ways):
         label = "-".join(f"{name}{value:g}" for name, value in way.items()) or "free"
-        file = given.out / f"{'-'.join(names)}-{given.steps}-{label}-seed{seed}.json"
-        if not file.exists():
-            record = run(setting, way, given.steps, seed, timed=given.timed)
-            file.write_text(json.dumps(record) + "\n", encoding="utf-8")
-            print(file.stem, *(f"{k} {record[k]:.3f}" for k in ("gain", "drift", "wikitext_rise")))
+        stem = f"{'-'.join(names)}-{given.steps}-{label}-seed{seed}"
+        files = {split: given.out / f"{stem}-{split}.json" for split in given.splits}
+        if not all(file.exists() for file in files.values()):
+            model, record = run(setting, way, seed, given)
+            for split, file in files.items():
+                scores = setting.scores(model, split)
+                text = json.dumps(record | {"split": split} | scores)
+                file.write_text(text + "\n", encoding="utf-8")
+                print(file.stem, *(f"{name} {score:.3f}" for name, score in scores.items()))
 
 
 if __name__ == "__main__":

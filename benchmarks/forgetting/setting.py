@@ -49,7 +49,6 @@ class Setting:
     model: str
     text: str
     tuning: str
-    split: str
     wikitext: Path
     cache: Path
 
@@ -102,28 +101,28 @@ class Setting:
         return penalty
 
     @torch.no_grad()
-    def scores(self, model) -> dict[str, float]:
+    def scores(self, model, split: str) -> dict[str, float]:
         """The drift is summed over the whole vocabulary, by code that shares none with `Drift`."""
         model.eval()
         held_out = {
-            self.text: TEXTS[self.text]()[self.split],
-            "wikitext": [self.wikitext / f"{self.split}.txt"],
+            self.text: TEXTS[self.text]()[split],
+            "wikitext": [self.wikitext / f"{split}.txt"],
         }
         changes = {}
         for name, files in held_out.items():
-            rows = self._pieces(name, self.split, files)[:32]
+            rows = self._pieces(name, split, files)[:32]
             before = self._cached(
-                f"loss-{name}-{self.split}", lambda rows=rows: _loss(self.pretrained(), rows)
+                f"loss-{name}-{split}", lambda rows=rows: _loss(self.pretrained(), rows)
             )
             changes[name] = _loss(model, rows) - before
-        fresh = self.own(64, {"test": 2000, "valid": 3000}[self.split])
+        fresh = self.own(64, {"test": 2000, "valid": 3000}[split])
 
         def remember():
             pretrained = self.pretrained()
             return [_log_probabilities(pretrained, batch).half() for batch in fresh]
 
         sums, counts = [], []
-        for batch, then in zip(fresh, self._cached(f"then-{self.split}", remember), strict=True):
+        for batch, then in zip(fresh, self._cached(f"then-{split}", remember), strict=True):
             then = then.float().log_softmax(-1)
             each = (then.exp() * (then - _log_probabilities(model, batch))).sum(-1)
             lengths = (batch["labels"][:, 1:] != -100).sum(1).tolist()
