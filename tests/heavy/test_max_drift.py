@@ -7,6 +7,7 @@ import trl
 from peft import LoraConfig, get_peft_model
 
 import limpet
+from limpet.integrations import guard
 from limpet.integrations.transformers import PenaltyTrainer
 from tests.heavy.test_quantised import quantised
 from tests.helpers import assert_same
@@ -110,11 +111,12 @@ def train_in_a_group(rank):
     torch.nn.init.ones_(model.weight[0])
     assert drift() == pytest.approx(whole())
 
+    guard._HELD_OUT_TEXTS = 256  # these texts are short
     settings = {"ddp_backend": "gloo", "save_strategy": "steps", "save_steps": 5}
     unbroken = writer(".", tiny.model(r=2), **settings)
     witness = tiny.Witness(unbroken.model, tiny.tokenizer())
     unbroken.train()
-    assert LIMIT / 3 < witness(unbroken.model.eval()) < 1.3 * LIMIT
+    assert LIMIT / 3 < (found := witness(unbroken.model.eval())) < 1.3 * LIMIT, found
     torch.distributed.barrier()
     resumed = writer("resumed", tiny.model(r=2), **settings)
     resumed.train("checkpoint-5")

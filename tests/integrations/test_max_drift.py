@@ -123,7 +123,7 @@ def test_the_drift_is_measured_on_examples_that_nothing_else_sees(tmp_path):
     for task in (old[:100], old[100:]):
         trainer.consolidate(task)
     held_out, taught = (
-        {float(x) for key, xs in drift.state_dict().items() if "batch.0" in key for x in xs[:, 0]}
+        {float(x) for batch in drift.batches for x in batch["x"][:, 0]}
         for drift in (trainer.budget.drift, trainer.budget.teacher)
     )
     assert (len(held_out), len(taught), trainer.penalty.tasks) == (40, 160, 2)

@@ -108,6 +108,11 @@ class Drift:
         return processes_of(self._model, self._group)  # which may have been sharded since
 
     @property
+    def batches(self) -> list[Batch]:
+        """Its own copies of the batches, on the CPU. Large ones have been cut."""
+        return [piece.content for piece in self._pieces]
+
+    @property
     def state_bytes(self) -> int:
         """The size of the stored batches and predictions."""
         kept = tensors([[piece.content, piece.memory.values] for piece in self._pieces])

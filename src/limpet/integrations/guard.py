@@ -34,7 +34,6 @@ class Guard:
         self.pace = 0.5
         self._distils = distils
         self._options: dict[str, Any] = {}
-        self._split = Split([], [], [])
         self._processes = Processes()
         self._finished = False
 
@@ -75,23 +74,23 @@ class Guard:
     def protect(self, penalty: Penalty, split: Split, options: Mapping[str, Any]) -> None:
         """Start measuring from the present weights. `options` are those of `consolidate`."""
         reading = {name: options[name] for name in _DRIFT_OPTIONS if name in options}
-        processes, earlier = Processes(options.get("group")), self._split
-        if earlier.held_out and reading != self._options:
+        processes, earlier = Processes(options.get("group")), self.budget
+        held_out, taught = split.held_out, split.taught
+        if earlier is not None and reading == self._options:
+            held_out = _mixed(earlier.drift.batches, held_out)
+            taught = _mixed(earlier.teacher.batches if earlier.teacher else [], taught)
+        elif earlier is not None:
             warnings.warn(
                 "This data has another `forward` or `likelihood` than the earlier data. The "
                 "penalty holds both, but the limit is kept on this data alone.",
                 stacklevel=3,
             )
-            earlier = Split([], [], [])
-        kept = Split(
-            [], _mixed(earlier.taught, split.taught), _mixed(earlier.held_out, split.held_out)
-        )
         with processes.all_or_none():
-            drifts = self._drifts(penalty.model, kept.held_out, kept.taught, reading, options)
+            drifts = self._drifts(penalty.model, held_out, taught, reading, options)
         if split.measured:
             penalty.consolidate(split.measured[processes.rank :: processes.size], **options)
         self.budget = Budget(penalty, **drifts, limit=self.limit, pace=self.pace)
-        self._options, self._split, self._processes = reading, kept, processes
+        self._options, self._processes = reading, processes
         penalty.strength = 0.0
 
     def restore(
