@@ -64,7 +64,7 @@ class Experiment:
         >>> from limpet.lab import read_experiment
         >>> experiment = read_experiment("split-mnist", methods="none,ewc-exact", seeds=1)
         >>> [row.name for row in experiment.entries], experiment.run_count
-        (['none', 'ewc-exact'], 15)
+        (['none', 'ewc-exact'], 16)
     """
 
     title: str
