@@ -176,7 +176,7 @@ class Budget:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the feedback's state, with the drift's and the teacher's."""
-        values = {"steering": asdict(self._steering), "clock": vars(self._clock)}
+        values: dict[str, Any] = {"steering": asdict(self._steering), "clock": vars(self._clock)}
         values |= {"strength": self.penalty.strength, "pace": self._pace}
         state = headers.header("Budget", values)
         for role, drift in self._drifts.items():

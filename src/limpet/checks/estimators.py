@@ -49,8 +49,8 @@ def check_estimator(
         batches, regrouped = [(x, y)], list(zip(x.split(5), y.split(5), strict=True))
         options = {"optimizer": optimizer} | options
     # Copied together, so that an optimizer keeps to its model.
-    model, optimizer = deepcopy((model, options.get("optimizer")))
-    batches, options = list(batches), options | {"optimizer": optimizer}
+    model, options["optimizer"] = deepcopy((model, options.get("optimizer")))
+    batches = list(batches)
 
     def require(condition: object, problem: str) -> None:
         if not condition:

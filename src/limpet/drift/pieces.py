@@ -38,7 +38,7 @@ class Piece:
 
 def encode(pieces: Sequence[Piece]) -> tuple[list[dict[str, Any]], dict[str, Tensor]]:
     """What JSON can hold of each, and copies of the tensors."""
-    outlines, values = [], {}
+    outlines, values = [], dict[str, Tensor]()
     for place, piece in enumerate(pieces):
         try:
             batch = _outline(piece.content)

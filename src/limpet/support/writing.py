@@ -39,7 +39,8 @@ def replacing(path: Path, failure: str = _FAILURE, *, make_folder: bool = False)
         partial.replace(target)
     except OSError as error:
         message = failure.format(path=path, cause=error.strerror or error)
-        raise _file_error(type(error))(message) from error
+        cause: type = type(error)
+        raise _file_error(cause)(message) from error
     finally:
         with suppress(OSError):
             partial.unlink()

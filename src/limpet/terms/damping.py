@@ -29,7 +29,7 @@ Inverses = Callable[[float], Inverse]
 
 
 def layer_preconditioner(
-    terms: Sequence[Held], inverses_of: Callable[[Blocks, list[Held]], Inverses]
+    terms: Sequence[Held], inverses_of: Callable[[Blocks, Sequence[Held]], Inverses]
 ) -> Turn:
     """`inverses_of` gets the blocks of a layer that train, and the terms on that layer."""
     # A layer that was held with its bias for some tasks and without for others has one S.

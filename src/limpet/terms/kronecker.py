@@ -263,7 +263,7 @@ def _shared_basis(factors: list[Tensor], others: list[Tensor]) -> tuple[Tensor, 
     return vectors, sizes.clamp_min_(0) * (values > 0).to(total)
 
 
-def _inverses(blocks: Blocks, terms: list[Kronecker]) -> Inverses:
+def _inverses(blocks: Blocks, terms: Sequence[Kronecker]) -> Inverses:
     width = sum(block.columns for block in blocks)
     total = terms[0].input_factor.new_zeros(terms[0].groups, width, width)
     for term in terms:

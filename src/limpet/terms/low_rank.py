@@ -209,7 +209,7 @@ def _is_count(value: Any) -> bool:
     return type(value) is int and value > 0
 
 
-def _inverses(blocks: Blocks, terms: list[LowRank]) -> Inverses:
+def _inverses(blocks: Blocks, terms: Sequence[LowRank]) -> Inverses:
     width = sum(block.columns for block in blocks)
     parts = [(term._input_sum().rows(shared_columns(term.blocks, blocks)), term) for term in terms]
     total = Factor.sum([s.spread(shared_columns(blocks, t.blocks), width) for s, t in parts])

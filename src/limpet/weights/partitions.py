@@ -21,7 +21,7 @@ def partitioned(model: nn.Module) -> list[Any]:
     if "deepspeed" not in sys.modules:
         return []
     mapped = [parameter for parameter in model.parameters() if hasattr(parameter, "_hp_mapping")]
-    return mapped if any(parameter._hp_mapping for parameter in mapped) else []  # type: ignore[attr-defined]
+    return mapped if any(parameter._hp_mapping for parameter in mapped) else []
 
 
 @contextmanager

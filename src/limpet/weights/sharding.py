@@ -139,8 +139,8 @@ class Unit:
     def replaced(
         self,
         stand_ins: Mapping[Tensor, Tensor],
-        enter: Callable[[], None],
-        leave: Callable[[], None],
+        enter: Callable[[], Any],
+        leave: Callable[[], Any],
     ) -> Iterator[None]:
         """FSDP sleeps, the modules hold the stand-ins, and their calls `enter` and `leave`."""
         state = self._state

@@ -31,7 +31,7 @@ def standing_in(model: nn.Module) -> Iterator[dict[Tensor, Tensor]]:
                     undo.callback(setattr, layer, "forward", layer.forward)
                 else:
                     undo.callback(delattr, layer, "forward")
-                layer.forward = partial(_forward, layer, weight)  # type: ignore[method-assign]
+                layer.forward = partial(_forward, layer, weight)
         yield stand_ins
 
 

@@ -51,6 +51,8 @@ class PenaltyTrainer(Trainer):
         >>> trainer.drift()
     """
 
+    model: nn.Module
+
     def __init__(
         self,
         *args: Any,

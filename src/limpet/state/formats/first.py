@@ -17,7 +17,7 @@ from limpet.weights.anchors import Anchor
 
 def encode(everything: Sequence[Held], settings: dict[str, Any]) -> Encoded | None:
     """None if there is something that this format cannot say."""
-    diagonals, layers, tensors = [], list[dict[str, Any]](), dict[str, Tensor]()
+    diagonals, layers, tensors = [], list[list[dict[str, Any]]](), dict[str, Tensor]()
     for (structure, names), alike in groupby(everything, lambda held: (held.structure, held.names)):
         group = list(alike)
         terms: list[Any] = [term for held in group for term in held.terms]
