@@ -47,11 +47,15 @@ class _ResidualBlock(nn.Module):
         )
         keeps_shape = stride == 1 and fan_in == width
         self.shortcut = (
-            nn.Identity() if keeps_shape else _normalised_convolution(fan_in, width, 1, stride)
+            nn.Identity() if keeps_shape else _normalised_convolution(fan_in, width, 1, 1)
         )
+        self.stride = stride
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.branch(inputs) + self.shortcut(inputs)
+        # A strided 1×1 convolution is the same function, but on a few channels that come last its
+        # backward corrupts memory (github.com/uxlfoundation/oneDNN/issues/6035).
+        kept = inputs[..., :: self.stride, :: self.stride] if self.stride > 1 else inputs
+        return self.branch(inputs) + self.shortcut(kept)
 
 
 def _normalised_convolution(fan_in: int, width: int, kernel: int, stride: int) -> nn.Sequential:
