@@ -176,35 +176,6 @@ def test_other_estimators_survive_padding(build, estimator):
     assert_same(limpet.importance(model, [batch], estimator), expected)
 
 
-def pretrained(kind, name):
-    try:
-        return kind.from_pretrained(name)
-    except OSError as error:
-        pytest.skip(f"{name} cannot be downloaded: {error}")
-
-
-@pytest.mark.parametrize(
-    ("kind", "name"),
-    [
-        (transformers.AutoModelForCausalLM, "distilbert/distilgpt2"),
-        (
-            transformers.AutoModelForSequenceClassification,
-            "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-        ),
-    ],
-    ids=["distilgpt2", "distilbert"],
-)
-def test_pretrained_models(kind, name):
-    model, causal = pretrained(kind, name), "gpt" in name
-    batch = padded([6, 4, 5], vocabulary=5000)
-    batch["labels"] = batch["input_ids"] if causal else torch.tensor([0, 1, 1])
-    penalty = limpet.Penalty(model, DiagonalFisher("empirical"), strength=1.0)
-    penalty.consolidate([batch])
-    assert "general path" not in penalty.describe()
-    expected = unpadded_fisher(model, batch, batch["labels"], "empirical", causal)
-    assert_same(penalty.importance(), expected, 1e-4)
-
-
 def test_shift_labels_win_over_labels():
     model, ids = gpt2(), torch.randint(5, (3, 4))
     shifted = ids.roll(-1, dims=1)

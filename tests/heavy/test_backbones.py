@@ -1,13 +1,17 @@
 """The lab on published image models, which are downloaded from the Hugging Face Hub."""
 
+import tomllib
+
 import numpy as np
 import pytest
 import torch
 import transformers
+from PIL import Image
 from sklearn.datasets import load_sample_images
 
-from limpet.lab import OwnData, resolve, run
+from limpet.lab import OwnData, read_experiment, resolve, run, sweep
 from limpet.lab.networks.backbone import build_backbone
+from tests.lab.test_examples import blocks
 
 RESNET, DINO = "microsoft/resnet-50", "facebook/dinov2-small"
 
@@ -55,3 +59,13 @@ def test_two_photographs_are_told_apart(backbone, frozen):
         max_examples=4,
     )
     assert run(settings, data=data)["final_accuracy"] >= 75
+
+
+def test_the_example_in_the_docs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for number in range(50):
+        (folder := tmp_path / f"photos/{number % 10}").mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (28, 28), (25 * (number % 10), number, 0)).save(folder / f"{number}.png")
+    (block,) = (block for block in blocks("own-data.md", "toml") if "backbone" in block)
+    experiment = read_experiment(tomllib.loads(block), methods="replay", seeds=1, strengths=1)
+    assert sweep(experiment, "out")["replay"].accuracy.mean > 30

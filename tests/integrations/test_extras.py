@@ -17,6 +17,7 @@ import pytest
 def test_a_missing_package_names_the_extra(module, missing, extra, monkeypatch):
     for name in [missing, *(name for name in sys.modules if name.startswith(f"{missing}."))]:
         monkeypatch.setitem(sys.modules, name, None)
-    monkeypatch.delitem(sys.modules, f"limpet.integrations.{module}", raising=False)
+    for name in [name for name in sys.modules if name.startswith(f"limpet.integrations.{module}")]:
+        monkeypatch.delitem(sys.modules, name)
     with pytest.raises(ModuleNotFoundError, match=rf"\[{extra}\]"):
         importlib.import_module(f"limpet.integrations.{module}")

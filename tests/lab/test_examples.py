@@ -58,7 +58,8 @@ def test_the_code_in_the_docs_runs(example, mnist_dir, scripted, blobs, page):
     for name in ("first", "second"):
         np.savez(f"{name}.npz", x=blobs[0], y=blobs[1])
     for block in blocks(page, "toml"):
-        assert read_experiment({"methods": "none", **tomllib.loads(block)}).run_count > 0
+        if "backbone" not in block:  # which is downloaded, so the heavy tests run it
+            assert read_experiment({"methods": "none", **tomllib.loads(block)}).run_count > 0
     names = {"__name__": "__main__"}
     for block in blocks(page, "python"):
         exec(block, names)
