@@ -13,6 +13,7 @@ METHODS: dict[str, type[Method]] = {
     "joint": bounds.Joint,
     "l2": penalties.L2,
     "ewc-exact": penalties.ExactEWC,
+    "ewc-online": penalties.OnlineEWC,
     "ewc-exact-500": penalties.ExactEWCOn500,
     "ewc-sample": penalties.SampledEWC,
     "ewc-empirical": penalties.EmpiricalEWC,

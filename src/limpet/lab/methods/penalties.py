@@ -40,6 +40,11 @@ class ExactEWC(Method):
         )
 
 
+class OnlineEWC(ExactEWC):
+    summary = "Exact EWC with one anchor, the latest weights, on every benchmark"
+    is_ewc = False
+
+
 class ExactEWCOn500(ExactEWC):
     summary = "EWC with the exact diagonal Fisher of 500 examples"
     defaults = {"max_examples": 500}

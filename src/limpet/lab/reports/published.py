@@ -43,7 +43,9 @@ def _hessian_free_table(
     strengths: Sequence[float] = (),
     networks: Sequence[tuple[int, ...]] = (),
 ) -> PublishedTable:
-    methods = ("ewc-exact", "hf-momentum", "hf-eigenvector", "kronecker")
+    # Its one column for EWC stands for both readings of the anchors.
+    methods = ("ewc-exact", "ewc-online", "hf-momentum", "hf-eigenvector", "kronecker")
+    means = (means[0], *means)
     return PublishedTable(
         source="“Overcoming Catastrophic Forgetting via Hessian-free Curvature Estimates”, "
         "ICLR 2020 submission (OpenReview H1ls_eSKPH)",
@@ -53,7 +55,9 @@ def _hessian_free_table(
         unstated=(
             *unstated,
             "which form of the Fisher its EWC uses",
+            "whether that keeps each task's anchor",
             "whether Adam restarts for each task",
+            "whether its momentum of 0.5 is Adam's",
             "how many seeds it ran",
         ),
     )
