@@ -103,12 +103,13 @@ def _few_exact_win(rows: Rows, margin: float) -> tuple[str, str]:
 
 
 def _beats_ewc(rows: Rows, margin: float) -> tuple[str, str]:
-    gaps = [gap(rows[name], rows["ewc-exact"]) for name in ("hf-momentum", "hf-eigenvector")]
+    ewc = rows.get("ewc-online", rows["ewc-exact"])  # with two tasks they are the same
+    gaps = [gap(rows[name], ewc) for name in ("hf-momentum", "hf-eigenvector")]
     return gaps[0].verdict(margin), _listed(gaps)
 
 
 def _nears_kronecker(rows: Rows, margin: float) -> tuple[str, str]:
-    pair = rows["hf-momentum"], rows["kronecker"]
+    pair = rows["hf-momentum"], rows.get("kronecker-merged", rows["kronecker"])
     small, large = (method.final.estimate("state_bytes").mean for method in pair)
     behind = gap(*pair)
     return behind.verdict_above(-NEAR), _listed([behind, f"1/{large / small:.1f} of the bytes"])

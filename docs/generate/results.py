@@ -4,6 +4,7 @@ from pathlib import Path
 from statistics import fmean
 
 import claims
+import readings
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from matplotlib import rc_context
 
@@ -17,8 +18,8 @@ from limpet.lab.sweeps.results import Results
 DOCS = Path(__file__).parents[1]
 PICTURED = {
     "No penalty (1 epoch a task)": ("permuted-online", "none"),
-    "EWC": ("permuted-mnist", "ewc-exact"),
-    "Online EWC (1 epoch a task)": ("permuted-online", "ewc-exact"),
+    "EWC, an anchor a task": ("permuted-mnist", "ewc-exact"),
+    "Online EWC": ("permuted-mnist", "ewc-online"),
     "Hessian-free": ("permuted-mnist", "hf-momentum"),
     "Merged Kronecker, tuned": ("permuted-kronecker", "kronecker-tuned"),
 }
@@ -52,6 +53,8 @@ def page() -> str:
         sweeps=sweeps,
         findings=list(claims.findings(sweeps)),
         near=claims.NEAR,
+        margins=claims.MARGINS,
+        fits=readings.fits(sweeps),
         tuned=shipped_entries(),
         published=published_accuracy,
         caveats=caveats,
