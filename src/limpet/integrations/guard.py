@@ -18,7 +18,7 @@ from limpet.support.processes import Processes
 
 RANK = 32
 _MEASURED_TEXTS, _HELD_OUT_TEXTS, _MOST_TAUGHT_TEXTS = 128, 64, 1024
-_NEW_EXAMPLES_FOR_AN_OLD = 8
+_NEW_EXAMPLES_FOR_AN_OLD = 12
 _DRIFT_OPTIONS = ("likelihood", "forward", "whole_batches")
 
 
@@ -38,7 +38,7 @@ class Guard:
         self._finished = False
 
     def set_batch(self, examples: int, most_at_once: int) -> None:
-        """Distillation adds an eighth to the `examples` that a process reads in a step."""
+        """Distillation adds a twelfth to the `examples` that a process reads in a step."""
         self.pace = min(max(examples / _NEW_EXAMPLES_FOR_AN_OLD, 0.25), most_at_once)
 
     def protect_own_text(
