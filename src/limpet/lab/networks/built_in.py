@@ -9,6 +9,10 @@ from torch import Tensor, nn
 
 from limpet.errors import BadValueError
 
+# On fewer channels than a vector holds, the backward of a strided 1×1 convolution corrupts memory
+# if they come last (github.com/uxlfoundation/oneDNN/issues/6035).
+_WIDEST_VECTOR = 16
+
 
 def mlp(inputs: int, hidden: Sequence[int], outputs: int) -> nn.Sequential:
     """A fully connected ReLU network on flat inputs."""
@@ -24,8 +28,8 @@ def reduced_resnet18(
 ) -> nn.Sequential:
     """ResNet-18 with narrow stages and no ReLU just before the pooling.
 
-    Its weights are channels-last, which every activation then inherits: CPUs convolve that
-    layout much faster.
+    Unless it is very narrow, its weights are channels-last, which every activation then inherits:
+    CPUs convolve that layout much faster.
     """
     if not widths:
         raise BadValueError("A ResNet needs at least one stage: give its width in `hidden`.")
@@ -34,7 +38,8 @@ def reduced_resnet18(
         layers += [nn.ReLU(), _ResidualBlock(fan_in, width, stride=2 if stage else 1)]
         layers += [nn.ReLU(), _ResidualBlock(width, width, stride=1)]
     layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], outputs)]
-    return nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    layout = torch.channels_last if min(widths) >= _WIDEST_VECTOR else torch.contiguous_format
+    return nn.Sequential(*layers).to(memory_format=layout)  # type: ignore[call-overload]
 
 
 class _ResidualBlock(nn.Module):
@@ -47,15 +52,11 @@ class _ResidualBlock(nn.Module):
         )
         keeps_shape = stride == 1 and fan_in == width
         self.shortcut = (
-            nn.Identity() if keeps_shape else _normalised_convolution(fan_in, width, 1, 1)
+            nn.Identity() if keeps_shape else _normalised_convolution(fan_in, width, 1, stride)
         )
-        self.stride = stride
 
     def forward(self, inputs: Tensor) -> Tensor:
-        # A strided 1×1 convolution is the same function, but on a few channels that come last its
-        # backward corrupts memory (github.com/uxlfoundation/oneDNN/issues/6035).
-        kept = inputs[..., :: self.stride, :: self.stride] if self.stride > 1 else inputs
-        return self.branch(inputs) + self.shortcut(kept)
+        return self.branch(inputs) + self.shortcut(inputs)
 
 
 def _normalised_convolution(fan_in: int, width: int, kernel: int, stride: int) -> nn.Sequential:
