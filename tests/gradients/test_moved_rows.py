@@ -65,6 +65,29 @@ def test_batch_norm_below_a_transpose(examples, pixels):
     assert_same({name: found[name] for name in expected}, expected)
 
 
+def test_global_pooling_of_channels_last_is_not_probed_on_every_batch():
+    model = nn.Sequential(nn.Conv2d(2, 3, 2), nn.AdaptiveAvgPool2d(1), nn.Flatten()).double()
+    x, passes = torch.randn(40, 2, 3, 3).double(), []
+    expected = reference.fisher(model.to(memory_format=torch.channels_last), x, None)
+
+    def count_passes(_, __, outputs):
+        if outputs.requires_grad:
+            outputs.register_hook(lambda _: passes.append(1))
+
+    model.register_forward_hook(count_passes)
+    assert_same(limpet.importance(model, x.split(2)), expected)
+    assert len(passes) < 20 * 2 + 10  # two for each batch's three classes
+
+
+def test_strides_that_transpose_a_mean():
+    def turned(m, x):
+        means = m.a(x).mean(1)
+        return means.as_strided(means.shape, (1, len(means))).as_strided(means.shape, (4, 1))
+
+    model, x = zoo.net(turned, a=zoo.linear()).double(), torch.randn(12, 3, 4).double()
+    assert_same(limpet.importance(model, x.split(4)), reference.fisher(model, x, None))
+
+
 @pytest.mark.parametrize("experts", ["eager", "grouped_mm"])
 def test_fused_experts_get_fast_rules(experts):
     sizes = SMALL | {"hidden_size": 8, "intermediate_size": 8, "num_key_value_heads": 1}

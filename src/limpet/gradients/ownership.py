@@ -142,6 +142,18 @@ def _unfold(edge: _Edge, _: _Along) -> _Result:
     return None if edge.axis in (unfolded, len(edge.operand)) else edge.axis
 
 
+def _relabelled(edge: _Edge, _: _Along) -> _Result:
+    """Global pooling marks its mean, which is contiguous, as channels-last. No element moves."""
+    node, shape = edge.node, edge.output
+    steps = [(size, math.prod(shape[axis + 1 :])) for axis, size in enumerate(shape)]
+    is_contiguous = all(
+        size == 1 or step == stride
+        for (size, step), stride in zip(steps, node._saved_stride, strict=True)
+    )
+    is_whole_mean = operation(node.next_functions[0][0]) == "Mean" and shape == edge.operand
+    return edge.axis if is_whole_mean and is_contiguous else None
+
+
 def _grouped_product(edge: _Edge, _: _Along) -> _Result:
     return 0 if groups_rows(edge.node) and edge.slot == edge.axis == 0 else None
 
@@ -233,12 +245,13 @@ _RULES: dict[str, _Rule] = {
     **{f"ScaledDotProduct{name}": _first_axis(0, 1, 2, 3) for name in _ATTENTION},
     **{f"{maker}BatchNorm": _batch_norm for maker in ("Native", "Cudnn", "Miopen")},
     **dict.fromkeys(["ThnnFusedLstmCell", "ThnnFusedGruCell"], _first_axis(0, 1, 2)),
-    **dict.fromkeys(["Convolution", "NativeGroupNorm"], _first_axis(0)),
+    **dict.fromkeys(["Convolution", "NativeGroupNorm", "PixelShuffle"], _first_axis(0)),
     **dict.fromkeys(["NativeLayerNorm", "FusedRmsNorm"], _layer_norm),
     **dict.fromkeys(["Mm", "Bmm"], _product(left=0)),
     **dict.fromkeys(["Addmm", "Baddbmm"], _product(left=1)),
     **dict.fromkeys(["IndexAdd", "IndexCopy"], _index_add),
     **dict.fromkeys(["IndexPut", "IndexPutImpl"], _index_put),
+    "AsStrided": _relabelled,
     "Index": _index,
     "IndexSelect": _index_select,
     "GroupedMm": _grouped_product,
