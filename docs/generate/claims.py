@@ -103,7 +103,7 @@ def _few_exact_win(rows: Rows, margin: float) -> tuple[str, str]:
 
 
 def _beats_ewc(rows: Rows, margin: float) -> tuple[str, str]:
-    ewc = rows.get("ewc-online", rows["ewc-exact"])  # with two tasks they are the same
+    ewc = rows.get("ewc-online") or rows["ewc-exact"]  # with two tasks they are the same
     gaps = [gap(rows[name], ewc) for name in ("hf-momentum", "hf-eigenvector")]
     return gaps[0].verdict(margin), _listed(gaps)
 
@@ -117,7 +117,7 @@ def _nears_kronecker(rows: Rows, margin: float) -> tuple[str, str]:
 
 _FISHER = {"Split MNIST": ["split-mnist"], "Split CIFAR-10": ["split-cifar10"]}
 _HESSIAN_FREE = {
-    "Permuted": ["permuted-mnist", "permuted-kronecker"],
+    "Permuted": ["permuted-short", "permuted-kronecker"],
     "Disjoint": ["disjoint-mnist"],
     "Single-head": ["single-head-mnist"],
 }
