@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from limpet.gradients.backward import Deltas, Reducer
+from limpet.gradients.graph import Node
 from limpet.gradients.layouts import Layout, Routed
 from limpet.gradients.planning import Plan
 from limpet.gradients.routes import Use, by_part
@@ -43,11 +44,15 @@ class DiagonalSums:
     def start(
         self, plan: Plan, distribution: Distribution, names: Iterable[str] | None = None
     ) -> list[Reducer]:
-        return [
-            _reducer(self, name, uses, plan.layouts)
-            for name in (plan.uses if names is None else names)
-            for uses in by_part(plan.uses[name]).values()
-        ]
+        reducers: list[Reducer] = []
+        one_row: dict[Node, list[tuple[str, Use]]] = {}
+        for name in plan.uses if names is None else names:
+            for uses in by_part(plan.uses[name]).values():
+                if _has_one_row(uses, plan.layouts):
+                    one_row.setdefault(uses[0].site.node, []).append((name, uses[0]))
+                else:
+                    reducers.append(_ExampleSums(self, name, uses, plan.layouts))
+        return reducers + [_OneRow(self, named) for named in one_row.values()]
 
     def means(self, task: Task, examples: int) -> dict[str, Tensor]:
         """Over all of the task's processes."""
@@ -62,7 +67,7 @@ class DiagonalSums:
         """A buffer that is used again and again: on a CPU, fresh pages cost more than squaring."""
         key, size = (purpose, like.device, like.dtype), math.prod(shape)
         if key not in self._scratch or len(self._scratch[key]) < size:
-            self._scratch[key] = like.new_empty(size)
+            self._scratch[key] = like.new_empty(size + size // 16)  # the first chunk is a bit short
         return self._scratch[key][:size].view(shape)
 
     def power(self, values: Tensor, scratch: Hashable = None) -> Tensor:
@@ -105,39 +110,38 @@ def _sum_examples(values: Tensor) -> Tensor:
     return total.permute([order.index(axis) for axis in range(1, values.ndim)])
 
 
-def _reducer(
-    sums: DiagonalSums, name: str, uses: list[Use], layouts: dict[Site, Layout]
-) -> Reducer:
+def _has_one_row(uses: list[Use], layouts: dict[Site, Layout]) -> bool:
     first, *others = uses
     separable = isinstance(first.site, Linear) or type(first.site) is Shift
-    if separable and first.rearranged and not others and layouts[first.site].positions == 1:
-        return _OneRow(sums, name, first)
-    return _ExampleSums(sums, name, uses, layouts)
+    return separable and first.rearranged and not others and layouts[first.site].positions == 1
 
 
 class _OneRow:
-    """With one row an example, (δ aᵀ)² = δ² (a²)ᵀ: one product serves all examples and passes."""
+    """With one row an example, (δ aᵀ)² = δ² (a²)ᵀ: one product serves all examples and passes.
 
-    def __init__(self, sums: DiagonalSums, name: str, use: Use) -> None:
+    The operands of one node, a weight and its bias, share their δ².
+    """
+
+    def __init__(self, sums: DiagonalSums, named: list[tuple[str, Use]]) -> None:
         self._sums = sums
-        self._name = name
-        self.uses = [use]
+        self._named = named
+        self.uses = [use for _, use in named]
         self._powers: Tensor | None = None
 
     def add(self, deltas: Deltas) -> None:
-        (use,) = self.uses
-        rows = use.site.rows(deltas[use.site.node])
-        self._powers = self._sums.add_power(self._powers, rows, (self._name, use.part))
+        name, use = self._named[0]
+        self._powers = self._sums.add_power(self._powers, deltas[use.site.node], (name, use.part))
 
     def finish(self) -> None:
-        if self._powers is not None:
-            (use,), sums = self.uses, self._sums
+        sums, powers, self._powers = self._sums, self._powers, None
+        if powers is None:
+            return
+        for name, use in self._named:
             inputs = use.site.inputs
             inputs = None if inputs is None else sums.power(inputs, "inputs")[None]
-            (values,) = use.pull_back(use.site.gradients(inputs, self._powers[None]))
-            total = sums.total(self._name, use.part, values)
+            (values,) = use.pull_back(use.site.gradients(inputs, use.site.rows(powers)[None]))
+            total = sums.total(name, use.part, values)
             total += values.to(total.device)
-            self._powers = None
 
 
 class _Term:
