@@ -61,6 +61,23 @@ def kronecker(device: torch.device, rounds: int) -> None:
         print(f"  {name:24}{ratio:6.2f}{sizes[name]:14,} bytes")
 
 
+def floor(device: torch.device, rounds: int) -> None:
+    """A merged penalty beside its two matrix products for each layer, with nothing around them."""
+    model = mlp(784, (100, 100), 10).to(device)
+    batch = (torch.rand(64, 784).to(device), torch.randint(10, (64,)).to(device))
+    penalty = limpet.Penalty(model, limpet.KroneckerFisher(merge=True), strength=1.0)
+    penalty.consolidate([batch])
+    sides = [(m.out_features, m.in_features + 1) for m in model if isinstance(m, nn.Linear)]
+    layers = [[torch.rand(s).to(device) for s in ((o, o), (o, i), (i, i))] for o, i in sides]
+    work = {
+        "the penalty": steps(model, batch, after=penalty.backward),
+        "its products": steps(model, batch, after=lambda: [g @ d @ a for g, d, a in layers]),
+    }
+    print("\nMerged Kronecker and its floor, in plain steps")
+    for name, ratio in ratios(steps(model, batch), work, 3 * rounds).items():
+        print(f"  {name:20}{ratio:6.2f}")
+
+
 def whole_run(device: torch.device, rounds: int) -> None:
     def one(method: str) -> None:
         settings = resolve("split-mnist", method)
@@ -72,7 +89,7 @@ def whole_run(device: torch.device, rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    parts = {"diagonal": diagonal, "kronecker": kronecker, "run": whole_run}
+    parts = {"diagonal": diagonal, "kronecker": kronecker, "floor": floor, "run": whole_run}
     arguments = parse(__doc__, parts)
     for part in arguments.only:
         parts[part](arguments.device, arguments.rounds)
