@@ -3,10 +3,12 @@
 After the backward pass it has moved the gradients out of `.grad` and into those slices.
 """
 
+import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -14,6 +16,7 @@ from torch import nn
 from limpet.errors import UnsupportedError
 
 _IN_THE_LOSS = "Add `penalty()` to the loss instead."
+_optimizers: WeakSet[Any] = WeakSet()
 
 
 def partitioned(model: nn.Module) -> list[Any]:
@@ -28,13 +31,14 @@ def partitioned(model: nn.Module) -> list[Any]:
 def into_partitions(parameters: list[Any]) -> Iterator[None]:
     """What the block adds to `.grad`, alike in each process, goes where DeepSpeed reads it."""
     slices = {p: _gradient_slice(p) for p in parameters if p._hp_mapping is not None}
+    scale = _loss_scale(next(iter(slices))._hp_mapping) if slices else 1.0
     before = [parameter.grad for parameter in parameters]
     for parameter in parameters:
         parameter.grad = None
     try:
         yield
         with torch.no_grad():
-            for parameter, (total, scale) in slices.items():
+            for parameter, total in slices.items():
                 if parameter.grad is not None:
                     own, added = parameter._hp_mapping.lp_fragment_address, parameter.grad.flatten()
                     if total.numel() < added.numel():
@@ -45,8 +49,7 @@ def into_partitions(parameters: list[Any]) -> Iterator[None]:
             parameter.grad = gradient
 
 
-def _gradient_slice(parameter: Any) -> tuple[torch.Tensor, float]:
-    """With the loss scale that it is under."""
+def _gradient_slice(parameter: Any) -> torch.Tensor:
     mapping = parameter._hp_mapping
     if mapping.use_offload:
         raise UnsupportedError(
@@ -59,8 +62,22 @@ def _gradient_slice(parameter: Any) -> tuple[torch.Tensor, float]:
             "and `engine.step`, when `engine.is_gradient_accumulation_boundary()`. Accelerate's "
             f"`backward` makes both calls, and leaves no room for it. {_IN_THE_LOSS}"
         )
-    scale = getattr(getattr(parameter, "_zero_optimizer", None), "loss_scale", 1.0)
-    return mapping.get_lp_grad_fragment(parameter._index_in_param_group), float(scale)
+    return mapping.get_lp_grad_fragment(parameter._index_in_param_group)
+
+
+def _loss_scale(mapping: Any) -> float:
+    """Only the optimizer knows it, and no parameter links to that, so it is sought once."""
+    kind = sys.modules["deepspeed.runtime.base_optimizer"].ZeROOptimizer
+    for candidates in (_optimizers.copy, gc.get_objects):
+        for each in candidates():
+            if issubclass(type(each), kind) and any(
+                value is mapping.gradient_dict for value in vars(each).values()
+            ):
+                _optimizers.add(each)
+                one = torch.ones((), device=mapping.lp_fragment.device, requires_grad=True)
+                with torch.enable_grad():
+                    return float(each.scale_if_loss(one.clone()).detach())
+    raise UnsupportedError(f"DeepSpeed's loss scale cannot be found. {_IN_THE_LOSS}")
 
 
 def update_partitions(model: nn.Module) -> None:
