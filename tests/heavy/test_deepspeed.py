@@ -21,6 +21,7 @@ def prepared(case, world):
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compile for minutes
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True  # it asks for fast kernels
     deepspeed.init_distributed("gloo")
     return case(world)
 

@@ -4,7 +4,6 @@ import subprocess
 import sys
 
 SCRIPT = """
-import resource
 import torch
 from limpet.lab import OwnData, resolve, run
 
@@ -23,7 +22,8 @@ def pooled(outputs):
 
 data = OwnData(Large(), classes_per_task=2)
 record = run(resolve(data, "ewc-exact", model=pooled, epochs=1, rate=0.1, strength=1), data=data)
-print(record["final_accuracy"], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20)
+peak = open("/proc/self/status").read().split("VmHWM:")[1].split()[0]  # getrusage has the parent's
+print(record["final_accuracy"], int(peak) / 2**20)
 """
 
 

@@ -23,9 +23,9 @@ def measured(world, room):
         drift = limpet.Drift(model, world.share(x))
         at_first = drift()
         train(world, model, penalty_on(model, "diagonal"))
+        model.zero_grad()
         model(x)  # after which the root's parameters look whole
         later = drift()
-    model.zero_grad()
     (loss := drift.loss(9)).backward()
     state = drift.state_dict()
     plain.load_state_dict(weights(model))

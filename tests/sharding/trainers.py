@@ -6,7 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from accelerate.state import AcceleratorState, GradientState
+from accelerate.state import AcceleratorState, GradientState, PartialState
 from accelerate.utils import DistributedType
 from safetensors.torch import load_file
 
@@ -29,6 +29,7 @@ def engine(name, **fsdp):
         plain(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
         if fsdp_plugin is not None:
             state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            PartialState().distributed_type = DistributedType.FSDP  # from which it is read again
 
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
@@ -46,11 +47,16 @@ def engine(name, **fsdp):
                 **dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_clipping"], "auto"),
                 "gradient_accumulation_steps": "auto",
             }
+            on_cpus = ("gloo", DistributedType.MULTI_CPU)  # or it counts one process
+            stack.enter_context(
+                mock.patch.object(PartialState, "_prepare_backend", return_value=on_cpus)
+            )
             yield {"deepspeed": config, "use_cpu": False}
 
 
 def _require(name, trainer):
     weights = [p for p in trainer.model.parameters() if p.requires_grad]
+    assert trainer.args.world_size == 2
     if name == "fsdp":
         assert sum(p.to_local().numel() for p in weights) < sum(p.numel() for p in weights)
     elif name != "ddp":
@@ -94,6 +100,7 @@ def under_a_limit(world, name, lora, **fsdp):
         few = mock.patch.multiple(guard, _MEASURED_TEXTS=8, _HELD_OUT_TEXTS=8)
         with engine(name, **fsdp) as options, few:
             options |= {"optim": "sgd", "learning_rate": 0.5 if lora else 0.1, "max_steps": 6}
+            options["optim_args"] = "momentum=0.3"  # FSDP cannot load an optimizer without state
             saving = {} if resume else {"save_strategy": "steps", "save_steps": 4}
             trainer = PenaltyTrainer(
                 model,
