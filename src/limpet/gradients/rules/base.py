@@ -76,7 +76,8 @@ class Site(ABC):
             vars(self).pop("inputs", None)
 
     def _saved(self, name: str, rows: slice | None = None) -> Tensor:
-        self._saved_under_hooks = getattr(self.node, f"_raw_saved_{name}").unpack_hook is not None
+        raw = getattr(self.node, f"_raw_saved_{name}")
+        self._saved_under_hooks = getattr(raw, "unpack_hook", "unknown in torch 2.9") is not None
         saved = getattr(self.node, f"_saved_{name}").detach()
         return widen(saved if rows is None else saved[rows])
 
