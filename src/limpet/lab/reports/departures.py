@@ -23,7 +23,9 @@ _TOLD_APART = {"seed", "strength", "other_strengths", "validation", "epochs", "s
 def published_accuracy(method: MethodResult) -> Estimate | None:
     settings = method.entry.settings
     table = PUBLISHED.get(settings.benchmark)
-    return None if table is None else table.accuracy.get(settings.method)
+    # A paper's one column for EWC stands for both readings of the anchors.
+    column = "ewc-exact" if settings.method == "ewc-online" else settings.method
+    return None if table is None else table.accuracy.get(column)
 
 
 def departures(method: MethodResult) -> list[str]:

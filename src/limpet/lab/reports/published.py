@@ -43,9 +43,7 @@ def _hessian_free_table(
     strengths: Sequence[float] = (),
     networks: Sequence[tuple[int, ...]] = (),
 ) -> PublishedTable:
-    # Its one column for EWC stands for both readings of the anchors.
-    methods = ("ewc-exact", "ewc-online", "hf-momentum", "hf-eigenvector", "kronecker")
-    means = (means[0], *means)
+    methods = ("ewc-exact", "hf-momentum", "hf-eigenvector", "kronecker")
     return PublishedTable(
         source="“Overcoming Catastrophic Forgetting via Hessian-free Curvature Estimates”, "
         "ICLR 2020 submission (OpenReview H1ls_eSKPH)",
