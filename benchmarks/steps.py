@@ -5,7 +5,7 @@ import os
 from functools import partial
 
 import torch
-from timing import Work, dense_workload, parse, ratios
+from timing import Batch, Work, dense_workload, parse, ratios
 from torch import nn
 from torch.nn import functional as F
 
@@ -45,9 +45,13 @@ def diagonal(device: torch.device, rounds: int) -> None:
         print(f"  {name:20}{ratio:6.2f}")
 
 
+def small_workload(device: torch.device) -> tuple[nn.Module, Batch]:
+    model = mlp(784, (100, 100), 10).to(device)
+    return model, (torch.rand(64, 784).to(device), torch.randint(10, (64,)).to(device))
+
+
 def kronecker(device: torch.device, rounds: int) -> None:
-    plain = mlp(784, (100, 100), 10).to(device)
-    batch = (torch.rand(64, 784).to(device), torch.randint(10, (64,)).to(device))
+    plain, batch = small_workload(device)
     work, sizes = {}, {}
     for merge, tasks in ((True, 5), (True, 50), (False, 5), (False, 50)):
         model = copy.deepcopy(plain)
@@ -63,8 +67,7 @@ def kronecker(device: torch.device, rounds: int) -> None:
 
 def floor(device: torch.device, rounds: int) -> None:
     """A merged penalty beside its two matrix products for each layer, with nothing around them."""
-    model = mlp(784, (100, 100), 10).to(device)
-    batch = (torch.rand(64, 784).to(device), torch.randint(10, (64,)).to(device))
+    model, batch = small_workload(device)
     penalty = limpet.Penalty(model, limpet.KroneckerFisher(merge=True), strength=1.0)
     penalty.consolidate([batch])
     sides = [(m.out_features, m.in_features + 1) for m in model if isinstance(m, nn.Linear)]

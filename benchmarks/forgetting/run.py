@@ -90,19 +90,6 @@ def trainer_for(setting: Setting, way: dict[str, float], steps: int, seed: int, 
     return Trainer(model, arguments, **data)
 
 
-class Products(transformers.TrainerCallback):
-    """The precision of matrix products in training. All else, such as scoring, is in float32."""
-
-    def __init__(self, precision: str) -> None:
-        self.precision = precision
-
-    def on_train_begin(self, *args, **kwargs):
-        torch.set_float32_matmul_precision(self.precision)
-
-    def on_train_end(self, *args, **kwargs):
-        torch.set_float32_matmul_precision("highest")
-
-
 def record_of(setting: Setting, way: dict[str, float], trainer) -> dict:
     record = {name: getattr(setting, name) for name in ("model", "text", "tuning")}
     record |= {"steps": trainer.args.max_steps, "seed": trainer.args.seed, "way": way}
@@ -113,14 +100,13 @@ def record_of(setting: Setting, way: dict[str, float], trainer) -> dict:
     return record | {"versions": versions | {"python": platform.python_version()}}
 
 
-def run(setting: Setting, way: dict[str, float], seed: int, given: argparse.Namespace):
+def run(setting: Setting, way: dict[str, float], steps: int, seed: int):
     """The trained model, and its record so far."""
     with tempfile.TemporaryDirectory() as folder:
-        trainer = trainer_for(setting, way, given.steps, seed, folder)
-        trainer.add_callback(Products(given.products))
+        trainer = trainer_for(setting, way, steps, seed, folder)
         spent = clocks(trainer) if "max_drift" in way else None
         trainer.train()
-    record = record_of(setting, way, trainer) | {"products": given.products}
+    record = record_of(setting, way, trainer)
     if spent is not None:
         plain = spent.pop("whole") - spent.total()
         record["added_time"] = {name: seconds / plain for name, seconds in spent.items()}
@@ -172,7 +158,6 @@ def main() -> None:
     add("--splits", choices=["test", "valid"], nargs="+", default=["test"])
     add("--steps", type=int, default=60)
     add("--seeds", type=int, nargs="+", default=[0])
-    add("--products", choices=["highest", "medium"], default="highest", help="medium is bfloat16")
     add("--cache", type=Path, default=Path(tempfile.gettempdir(), "limpet-forgetting"))
     add("--out", type=Path, default=Path(__file__).parents[2] / "results/forgetting")
     given = parser.parse_args()
@@ -184,7 +169,7 @@ def main() -> None:
         stem = f"{'-'.join(names)}-{given.steps}-{label}-seed{seed}"
         files = {split: given.out / f"{stem}-{split}.json" for split in given.splits}
         if not all(file.exists() for file in files.values()):
-            model, record = run(setting, way, seed, given)
+            model, record = run(setting, way, given.steps, seed)
             for split, file in files.items():
                 scores = setting.scores(model, split)
                 text = json.dumps(record | {"split": split} | scores)
