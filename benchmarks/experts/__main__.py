@@ -39,7 +39,6 @@ def run_texts(arguments: argparse.Namespace) -> dict:
 
     folder, ranks = arguments.cache, [rank or None for rank in arguments.ranks]
     folder.mkdir(parents=True, exist_ok=True)
-    # A process inherits its parent's peak memory, so this one does nothing large until the end.
     with fresh_processes() as fresh:
         jobs = [
             fresh.submit(texts.prepare, k, arguments.wikitext, folder, ranks) for k in texts.KINDS

@@ -138,16 +138,16 @@ def prepare(kind: str, wikitext: Path, folder: Path, ranks: list[int | None]) ->
 
 def measured_merge(files: list[Path], result: Path) -> dict:
     """Merge at the default settings. Only a fresh process can tell the memory."""
-    model, cpu = load_base(), torch.device("cpu")
+    model = load_base()
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()  # the file is only mapped until it is read
-    before, start = peak_bytes(cpu), time.process_time()
+    before, start = peak_bytes(), time.process_time()
     limpet.merge(model, files)
     costs = {
         "cpu_seconds": round(time.process_time() - start, 1),
         "megabytes_of_files": round(sum(file.stat().st_size for file in files) / 1e6),
         "peak_megabytes_before": round(before / 1e6),
-        "peak_megabytes": round(peak_bytes(cpu) / 1e6),
+        "peak_megabytes": round(peak_bytes() / 1e6),
     }
     own, base = model.state_dict(), load_base().state_dict()
     save_file({n: own[n] - base[n] for n in own if not torch.equal(own[n], base[n])}, result)

@@ -38,7 +38,7 @@ def peak(setting: Setting, way: str, seed: int) -> float:
     """In MiB, over loading, writing, measuring and a few steps."""
     with tempfile.TemporaryDirectory() as folder:
         trainer_for(setting, read_way(way), 8, seed, folder).train()
-    return peak_bytes(torch.device("cpu")) / 2**20
+    return peak_bytes() / 2**20
 
 
 if __name__ == "__main__":
