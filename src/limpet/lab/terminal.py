@@ -72,8 +72,8 @@ def show_record(record: Record) -> None:
     out.print(summary_table([record]))
     further = {
         "Pooled accuracy: {:.2f}%": record["pooled_accuracy"],
-        "Backward transfer: {:+.2f}": record["backward_transfer"],
-        "Forward transfer: {:+.2f}": record["forward_transfer"],
+        "Backward transfer: {:+z.2f}": record["backward_transfer"],
+        "Forward transfer: {:+z.2f}": record["forward_transfer"],
     }
     if shown := [form.format(score) for form, score in further.items() if score is not None]:
         out.print("   ".join(shown), soft_wrap=True)
