@@ -32,7 +32,7 @@ from limpet.state.watching import Watch
 from limpet.support.arguments import check_number
 from limpet.support.precision import wide_dtype
 from limpet.support.processes import Processes
-from limpet.terms import Curvature
+from limpet.terms import Curvature, Term
 from limpet.weights.adapters import Adapted, FindAdapters, adapted_weights, names_to_hold
 from limpet.weights.parameters import require_module, select
 from limpet.weights.partitions import into_partitions, partitioned
@@ -366,6 +366,10 @@ class Penalty:
         if (sharding := Sharding.of(self._model)) is not None:
             sharding.forget_gathered()
         return way_back(*self._looked_over())
+
+    def _terms(self) -> list[Term]:
+        """For the lab's rotated steps: all that is held."""
+        return [term for held in self._current().state.held for term in held.terms]
 
     def _consolidate(
         self,

@@ -215,14 +215,19 @@ class Kronecker(Term):
         """Multiplies each layer's gradient by `(I + S / damping)⁻¹`."""
         return layer_preconditioner([t for t in terms if t.input_sum is not None], _inverses)
 
-    @classmethod
-    def solver(cls, terms: Sequence[Self], damping: float) -> Solve:
-        """Divides by the sum's diagonal in the eigenbases of its partial traces."""
-        blocks, groups = terms[0].blocks, terms[0].groups
+    @staticmethod
+    def eigenbases(terms: Sequence["Kronecker"]) -> tuple[Tensor, Tensor, Tensor]:
+        """The eigenvectors of the sum's two partial traces, and its diagonal in those bases."""
         outputs, inputs = [t.output_factor for t in terms], [t.input_factor for t in terms]
         left, output_sizes = _shared_basis(outputs, inputs)
         right, input_sizes = _shared_basis(inputs, outputs)
-        sizes = torch.einsum("tgo,tgi->goi", output_sizes, input_sizes)
+        return left, right, torch.einsum("tgo,tgi->goi", output_sizes, input_sizes)
+
+    @classmethod
+    def solver(cls, terms: Sequence[Self], damping: float) -> Solve:
+        """Divides by the sum's diagonal in its `eigenbases`."""
+        blocks, groups = terms[0].blocks, terms[0].groups
+        left, right, sizes = cls.eigenbases(terms)
         inverse = inverse_root(sizes + damping).square()
 
         def solve(b: Mapping[str, Tensor]) -> dict[str, Tensor]:

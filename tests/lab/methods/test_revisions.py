@@ -25,6 +25,7 @@ PINNED = {
     "kronecker": (0, 0.040216),
     "kronecker-merged": (0, 0.04001),
     "kronecker-tuned": (0, 0.2607),
+    "kronecker-rotated": (0, 0.2607),  # SGD is the same in any basis
     "kronecker-preconditioned": (0, 0.37853),
     "si": (0, 0.0016991),
     "mas": (0, 0.046363),

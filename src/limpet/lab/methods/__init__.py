@@ -23,6 +23,7 @@ METHODS: dict[str, type[Method]] = {
     "kronecker": penalties.Kronecker,
     "kronecker-merged": penalties.MergedKronecker,
     "kronecker-tuned": penalties.TunedKronecker,
+    "kronecker-rotated": penalties.RotatedKronecker,
     "kronecker-preconditioned": penalties.PreconditionedKronecker,
     "si": SynapticIntelligence,
     "mas": penalties.MemoryAwareSynapses,

@@ -48,6 +48,8 @@ class Method:
     default_strength: ClassVar[float | None] = None
     replays: ClassVar[bool] = False
     """Its `batches` hold earlier tasks' examples, whose outputs then join the training softmax."""
+    rotates: ClassVar[bool] = False
+    """Its optimizer steps in the eigenbases of its penalty's Kronecker factors, anew each task."""
     is_ewc: ClassVar[bool] = False
     """Takes the anchors that the benchmark's paper gives to EWC."""
     revision: ClassVar[int] = 0

@@ -133,6 +133,18 @@ class TunedKronecker(MergedKronecker):
     }
 
 
+class RotatedKronecker(TunedKronecker):
+    summary = "Merged Kronecker with Adam in the eigenbases of its factors"
+    rotates = True
+    defaults = TunedKronecker.defaults | {
+        "rate": 0.012,
+        "batch_size": 512,
+        "epochs": 4,
+        "max_examples": 15_000,
+        "restart_optimizer": True,
+    }
+
+
 class PreconditionedKronecker(MergedKronecker):
     summary = "Merged Kronecker that turns gradients away from old tasks' inputs"
     default_strength = 0.0

@@ -134,6 +134,11 @@ def _check_combination(settings: Settings, benchmark: Benchmark, recipe: Recipe)
     recipe.strengths(settings)
     for part in recipe.parts.values():
         part.check(settings)
+        if part.rotates and not settings.restart_optimizer:
+            raise BadValueError(
+                f"{settings.method} steps in a new basis for each task, so its optimizer's state "
+                "cannot be kept. Set restart_optimizer to true."
+            )
     if settings.backbone is None and (settings.freeze_backbone or settings.backbone_size):
         key = "freeze_backbone" if settings.freeze_backbone else "backbone_size"
         raise BadValueError(f"{key} needs a backbone. Name one, or leave it out.")

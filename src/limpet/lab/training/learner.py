@@ -18,7 +18,8 @@ from limpet.lab.methods.lesson import Lesson
 from limpet.lab.methods.options import declared_options, read_options
 from limpet.lab.methods.recipes import find_recipe
 from limpet.lab.settings import Settings
-from limpet.lab.training.optimizers import OPTIMIZERS, SCHEDULES
+from limpet.lab.training.optimizers import OPTIMIZERS, SCHEDULES, Optimizer
+from limpet.lab.training.rotation import RotatedOptimizer
 
 _SECONDS_BETWEEN_REPORTS = 0.25
 
@@ -34,7 +35,7 @@ class Learner:
         ]
         self.replays = any(method.replays for method in self.methods)
         self._parameters: list[Tensor] = [each for each in model.parameters() if each.requires_grad]
-        self._optimizer = OPTIMIZERS[settings.optimizer](self._parameters, settings)
+        self._optimizer = self._fresh_optimizer()
 
     @property
     def penalty(self) -> limpet.Penalty | None:
@@ -63,7 +64,7 @@ class Learner:
         """Take the task's steps, and give each one's number once it is taken."""
         settings = self._settings
         if settings.restart_optimizer:
-            self._optimizer = OPTIMIZERS[settings.optimizer](self._parameters, settings)
+            self._optimizer = self._fresh_optimizer()
         schedule = SCHEDULES[settings.schedule]
         rate = settings.rate if lesson.index else settings.first_rate or settings.rate
         self._model.train()
@@ -82,6 +83,12 @@ class Learner:
             int(each.state_bytes()) + (0 if each.penalty is None else each.penalty.state_bytes)
             for each in self.methods
         )
+
+    def _fresh_optimizer(self) -> Optimizer | RotatedOptimizer:
+        if self.methods[-1].rotates and self.penalty is not None:
+            trained = {n: each for n, each in self._model.named_parameters() if each.requires_grad}
+            return RotatedOptimizer(trained, self.penalty._terms(), self._settings)
+        return OPTIMIZERS[self._settings.optimizer](self._parameters, self._settings)
 
     def _started(self, part: type[Method], place: int, strength: float) -> Method:
         settings, method = self._settings, part()

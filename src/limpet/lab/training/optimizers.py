@@ -24,6 +24,10 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
 }
 
 
+def gradient_of(parameter: Tensor) -> Tensor:
+    return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+
+
 class Optimizer(ABC):
     def __init__(self, parameters: list[Tensor], settings: Settings) -> None:
         self.parameters = parameters
@@ -32,11 +36,8 @@ class Optimizer(ABC):
 
     def step(self, rate: float) -> None:
         """Apply the gradients, and clear them."""
-        gradients = [
-            torch.zeros_like(each) if each.grad is None else each.grad for each in self.parameters
-        ]
         with torch.no_grad():
-            self._update(gradients, rate)
+            self._update([gradient_of(each) for each in self.parameters], rate)
         for parameter in self.parameters:
             parameter.grad = None
 
