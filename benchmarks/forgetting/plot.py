@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections import defaultdict
+from itertools import groupby
 from pathlib import Path
 from statistics import mean
 
@@ -12,6 +13,7 @@ from matplotlib.ticker import FuncFormatter
 
 ROOT = Path(__file__).parents[2]
 MAIN = ("distilgpt2", "python", "lora", 60)
+LIMIT = 0.05
 WAYS = {
     "": ("Free", "#000000", "X"),
     "rate": ("A lower rate", "#777777", "s"),
@@ -25,10 +27,9 @@ WAYS = {
 }
 
 
-def read(folder: Path) -> dict[tuple, dict[tuple, list[dict]]]:
+def read(folder: Path, split: str) -> dict[tuple, dict[tuple, list[dict]]]:
     """By setting and by way, each run with its share of the gain of its seed's free run."""
-    records = [json.loads(file.read_bytes()) for file in sorted(folder.glob("*.json"))]
-    records = [record for record in records if record["split"] == "test"]
+    records = [json.loads(file.read_bytes()) for file in sorted(folder.glob(f"*-{split}.json"))]
 
     def setting(record):
         return tuple(record[key] for key in ("model", "text", "tuning", "steps"))
@@ -40,6 +41,17 @@ def read(folder: Path) -> dict[tuple, dict[tuple, list[dict]]]:
             run = record | {"share": 100 * record["gain"] / gain}
             grouped[setting(record)][tuple(record["way"].items())].append(run)
     return grouped
+
+
+def chosen(ways: dict[tuple, list[dict]]) -> list[tuple]:
+    """Of each way's settings, that of the most gain within the limit, or else the least drift."""
+
+    def merit(way):
+        gain, drift = (mean(run[key] for run in ways[way]) for key in ("gain", "drift"))
+        return -max(drift, LIMIT), gain
+
+    by_name = groupby(ways, key=lambda way: list(dict(way)))
+    return [max(settings, key=merit) for _, settings in by_name]
 
 
 def table(ways: dict[tuple, list[dict]]) -> str:
@@ -69,7 +81,7 @@ def picture(ways: dict[tuple, list[dict]]) -> Figure:
             axes.scatter(*places, s=size, c=colour, marker=marker, label=label, linewidths=0)
         axes.axhline(95, color="#BBBBBB", linestyle=":", zorder=0)
         axes.spines[["top", "right"]].set_visible(False)
-    own.axvline(0.05, color="#BBBBBB", linestyle=":", zorder=0)
+    own.axvline(LIMIT, color="#BBBBBB", linestyle=":", zorder=0)
     own.set(xscale="log", xlabel="Drift on fresh own text, nats a token")
     own.set_xticks([0.01, 0.02, 0.05, 0.1, 0.2, 0.5])
     own.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
@@ -85,8 +97,10 @@ if __name__ == "__main__":
     parser.add_argument("--records", type=Path, default=ROOT / "results/forgetting")
     parser.add_argument("--out", type=Path, default=ROOT / "docs/forgetting.svg")
     given = parser.parse_args()
-    settings = read(given.records)
-    for name, found in settings.items():
+    settings, tuning = read(given.records, "test"), read(given.records, "valid")[MAIN]
+    print("On validation data", table(tuning), sep="\n\n", end="\n\n")
+    tuned = {way: settings[MAIN][way] for way in chosen(tuning)}
+    for name, found in (settings | {MAIN: tuned}).items():
         print(*name, "steps\n")
         print(table(found), "\n")
     with rc_context({"svg.hashsalt": "limpet", "svg.fonttype": "none"}):

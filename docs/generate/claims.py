@@ -14,7 +14,7 @@ NO_DIFFERENCE = "no difference"
 MARGINS = {
     "Split MNIST": 1.0,
     "Split CIFAR-10": 2.0,
-    "Permuted, 1 epoch a task": 4.0,
+    "Permuted": 4.0,
     "Disjoint": 4.0,
     "Single-head": 4.0,
 }
@@ -117,7 +117,7 @@ def _nears_kronecker(rows: Rows, margin: float) -> tuple[str, str]:
 
 _FISHER = {"Split MNIST": ["split-mnist"], "Split CIFAR-10": ["split-cifar10"]}
 _HESSIAN_FREE = {
-    "Permuted, 1 epoch a task": ["permuted-short", "permuted-kronecker"],
+    "Permuted": ["permuted-mnist", "permuted-kronecker"],
     "Disjoint": ["disjoint-mnist"],
     "Single-head": ["single-head-mnist"],
 }

@@ -19,7 +19,7 @@ DOCS = Path(__file__).parents[1]
 PICTURED = {
     "No penalty (1 epoch a task)": ("permuted-online", "none"),
     "EWC, an anchor a task": ("permuted-mnist", "ewc-exact"),
-    "Online EWC (1 epoch a task)": ("permuted-short", "ewc-online"),
+    "Online EWC": ("permuted-mnist", "ewc-online"),
     "Hessian-free": ("permuted-mnist", "hf-momentum"),
     "Merged Kronecker, tuned": ("permuted-kronecker", "kronecker-tuned"),
 }
