@@ -276,6 +276,10 @@ class Penalty:
         parts = matching.state.importance(matching.weights)
         return {name: spread_like(matching.parameters[name], part) for name, part in parts.items()}
 
+    def terms(self) -> list[Term]:
+        """The curvature that is held, to be read: under sharding, this process's part of it."""
+        return [term for held in self._current().state.held for term in held.terms]
+
     def shares(self) -> dict[str, float]:
         """The penalty's value by parameter name: where the change hurts.
 
@@ -366,10 +370,6 @@ class Penalty:
         if (sharding := Sharding.of(self._model)) is not None:
             sharding.forget_gathered()
         return way_back(*self._looked_over())
-
-    def _terms(self) -> list[Term]:
-        """For the lab's rotated steps: all that is held."""
-        return [term for held in self._current().state.held for term in held.terms]
 
     def _consolidate(
         self,

@@ -63,9 +63,17 @@ class Kronecker(Term):
     def groups(self) -> int:
         return len(self.input_factor)
 
+    def to_matrix(self, values: Mapping[str, Tensor]) -> Tensor:
+        """A tensor for the weight and one for the bias, as (groups, outputs, inputs)."""
+        return layer_matrix(self.blocks, values, self.groups)
+
+    def from_matrix(self, matrix: Tensor) -> dict[str, Tensor]:
+        """The inverse of `to_matrix`."""
+        return split_matrix(self.blocks, matrix)
+
     def multiply(self, changes: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        matrix = layer_matrix(self.blocks, changes, self.groups)
-        return split_matrix(self.blocks, self.output_factor.bmm(matrix).bmm(self.input_factor))
+        matrix = self.to_matrix(changes)
+        return self.from_matrix(self.output_factor.bmm(matrix).bmm(self.input_factor))
 
     def add_product(
         self, changes: Mapping[str, Tensor], weight: float, totals: dict[str, Tensor]
@@ -106,12 +114,12 @@ class Kronecker(Term):
         weight: float,
         totals: dict[str, Tensor],
     ) -> None:
-        matrix = layer_matrix(self.blocks, changes, self.groups)
+        matrix = self.to_matrix(changes)
         total = torch.empty_like(matrix, memory_format=torch.contiguous_format)
         for index, term in enumerate(terms):
             left = term.output_factor.bmm(matrix)
             total.baddbmm_(left, term.input_factor, beta=min(index, 1), alpha=weight)
-        for name, part in split_matrix(self.blocks, total).items():
+        for name, part in self.from_matrix(total).items():
             totals[name] = totals[name].add_(part) if name in totals else part
 
     def multiply_thin(self, changes: Mapping[str, Change]) -> Mapping[str, Change]:
@@ -124,7 +132,7 @@ class Kronecker(Term):
 
     def diagonal(self) -> dict[str, Tensor]:
         outputs, inputs = _diagonals(self.output_factor), _diagonals(self.input_factor)
-        return split_matrix(self.blocks, outputs[..., None] * inputs[..., None, :])
+        return self.from_matrix(outputs[..., None] * inputs[..., None, :])
 
     def check(self) -> None:
         groups, outputs = self.output_factor.shape[:2]
@@ -226,13 +234,12 @@ class Kronecker(Term):
     @classmethod
     def solver(cls, terms: Sequence[Self], damping: float) -> Solve:
         """Divides by the sum's diagonal in its `eigenbases`."""
-        blocks, groups = terms[0].blocks, terms[0].groups
         left, right, sizes = cls.eigenbases(terms)
         inverse = inverse_root(sizes + damping).square()
 
         def solve(b: Mapping[str, Tensor]) -> dict[str, Tensor]:
-            turned = left.mT @ layer_matrix(blocks, b, groups) @ right
-            return split_matrix(blocks, left @ turned.mul_(inverse) @ right.mT)
+            turned = left.mT @ terms[0].to_matrix(b) @ right
+            return terms[0].from_matrix(left @ turned.mul_(inverse) @ right.mT)
 
         return solve
 

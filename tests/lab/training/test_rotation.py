@@ -43,7 +43,7 @@ def test_sgd_is_the_same_in_any_basis(merge):
         penalty.consolidate([task])
     twin = deepcopy(model)
     settings = resolve("permuted-digits", "kronecker-rotated", optimizer="sgd", weight_decay=0.1)
-    ours = RotatedOptimizer(dict(model.named_parameters()), penalty._terms(), settings)
+    ours = RotatedOptimizer(dict(model.named_parameters()), penalty.terms(), settings)
     theirs = torch.optim.SGD(twin.parameters(), 0.05, momentum=0.9, weight_decay=0.1)
     for _ in range(3):
         for each in (model, twin):

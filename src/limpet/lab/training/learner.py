@@ -87,7 +87,7 @@ class Learner:
     def _fresh_optimizer(self) -> Optimizer | RotatedOptimizer:
         if self.methods[-1].rotates and self.penalty is not None:
             trained = {n: each for n, each in self._model.named_parameters() if each.requires_grad}
-            return RotatedOptimizer(trained, self.penalty._terms(), self._settings)
+            return RotatedOptimizer(trained, self.penalty.terms(), self._settings)
         return OPTIMIZERS[self._settings.optimizer](self._parameters, self._settings)
 
     def _started(self, part: type[Method], place: int, strength: float) -> Method:

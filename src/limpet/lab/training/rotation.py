@@ -11,30 +11,29 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from limpet.extend import Kronecker, Term
 from limpet.lab.settings import Settings
 from limpet.lab.training.optimizers import OPTIMIZERS, gradient_of
-from limpet.terms import Kronecker, Term
-from limpet.terms.layers import layer_matrix, split_matrix
 
 
 class RotatedLayer:
     """A layer's step as `L Z Rᵀ`, with the eigenvectors of G in L and those of A in R."""
 
     def __init__(self, terms: Sequence[Kronecker], parameters: Mapping[str, Tensor]) -> None:
-        self._blocks, self._groups = terms[0].blocks, terms[0].groups
+        self._term = terms[0]
         self._weights = {name: parameters[name] for name in terms[0].shapes}
         self._left, self._right, sizes = Kronecker.eigenbases(terms)
         self.coordinates = sizes.new_zeros(sizes.shape)
 
     def take_gradients(self) -> None:
         gradients = {name: gradient_of(weight) for name, weight in self._weights.items()}
-        matrix = layer_matrix(self._blocks, gradients, self._groups).to(self._left)
+        matrix = self._term.to_matrix(gradients).to(self._left)
         self.coordinates.grad = self._left.mT.bmm(matrix).bmm(self._right)
 
     def move_weights(self) -> None:
         step = self._left.bmm(self.coordinates).bmm(self._right.mT)
         self.coordinates.zero_()
-        for name, part in split_matrix(self._blocks, step).items():
+        for name, part in self._term.from_matrix(step).items():
             self._weights[name].add_(part).grad = None
 
 
