@@ -21,7 +21,7 @@ PICTURED = {
     "EWC, an anchor a task": ("permuted-mnist", "ewc-exact"),
     "Online EWC": ("permuted-mnist", "ewc-online"),
     "Hessian-free": ("permuted-mnist", "hf-momentum"),
-    "Merged Kronecker, tuned": ("permuted-kronecker", "kronecker-tuned"),
+    "Merged Kronecker, rotated": ("permuted-kronecker", "kronecker-rotated"),
 }
 
 
