@@ -52,6 +52,7 @@ def page() -> str:
     return templates.get_template("results.md.jinja").render(
         sweeps=sweeps,
         findings=list(claims.findings(sweeps)),
+        undecided=claims.UNDECIDED,
         near=claims.NEAR,
         margins=claims.MARGINS,
         fits=readings.fits(sweeps),
