@@ -4,7 +4,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from limpet.budget import Budget
     from limpet.drift import Drift
     from limpet.errors import LimpetError
     from limpet.estimators.base import Estimator
@@ -15,6 +14,7 @@ if TYPE_CHECKING:
     from limpet.estimators.measuring import importance
     from limpet.estimators.memory_aware import MemoryAware
     from limpet.likelihoods import Bernoulli, Categorical, Gaussian, Loss
+    from limpet.limit import Budget, Keep
     from limpet.merging import merge
     from limpet.penalty import Penalty
     from limpet.weights.adapters import Adapter
@@ -33,6 +33,7 @@ __all__ = [
     "Gaussian",
     "HessianFree",
     "Identity",
+    "Keep",
     "KroneckerFisher",
     "LimpetError",
     "Loss",
@@ -47,7 +48,8 @@ __all__ = [
 _HOMES = {
     "Adapter": "weights.adapters",
     "Bernoulli": "likelihoods",
-    "Budget": "budget",
+    "Budget": "limit",
+    "Keep": "limit",
     "Categorical": "likelihoods",
     "DiagonalFisher": "estimators.diagonal_fisher",
     "Drift": "drift",

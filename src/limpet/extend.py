@@ -3,14 +3,14 @@
 from limpet.checks.estimators import check_estimator
 from limpet.checks.terms import check_term
 from limpet.data.predictions import Prediction
+from limpet.distributed.fsdp import is_sharded
+from limpet.distributed.gathering import whole_weights
 from limpet.estimators.base import Estimator
 from limpet.gradients.examples import ExampleGradients, example_gradients
 from limpet.likelihoods import Distribution, Likelihood
 from limpet.task import Task
 from limpet.terms import Curvature, Diagonal, Kronecker, LowRank, Term
 from limpet.weights.changes import Thin
-from limpet.weights.gathering import whole_weights
-from limpet.weights.sharding import is_sharded
 
 __all__ = [
     "Curvature",

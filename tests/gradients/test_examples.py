@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import limpet
+from limpet.distributed.processes import Processes
 from limpet.gradients.examples import example_gradients
-from limpet.support.processes import Processes
 from limpet.task import open_task
 from tests import reference
 from tests.gradients.test_models import build

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import limpet
+from limpet.distributed import gathering
 from limpet.errors import PulledBackWarning
-from limpet.weights import gathering
 from tests.helpers import data
 from tests.sharding.cases import network, penalty_on, train, weights
 

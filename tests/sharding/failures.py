@@ -7,8 +7,8 @@ import torch
 from torch import distributed, nn
 
 import limpet
+from limpet.distributed import processes
 from limpet.errors import BadValueError, MismatchError, MissingFileError, NotFiniteError
-from limpet.support import processes
 from tests.helpers import data
 from tests.sharding.cases import network, penalty_on, train
 from tests.sharding.world import failure

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from limpet.data.batches import Batch, Whole, can_join, count_examples, join, take
-from limpet.support.processes import Processes
+from limpet.distributed.processes import Processes
 
 
 class Reservoir:

@@ -11,6 +11,9 @@ from limpet.data.batches import Batch, Whole, count_examples, is_empty, take
 from limpet.data.nesting import tensors, to_device
 from limpet.data.packing import unpacked
 from limpet.data.predictions import Forward, Prediction
+from limpet.distributed.fsdp import is_sharded, processes_of
+from limpet.distributed.gathering import whole_weights
+from limpet.distributed.processes import Processes
 from limpet.drift import pieces, together
 from limpet.drift.memories import Sums, remember
 from limpet.drift.pieces import Piece
@@ -19,14 +22,11 @@ from limpet.likelihoods import Categorical, Likelihood, Loss
 from limpet.support import headers
 from limpet.support.arguments import check_choice, check_count
 from limpet.support.modes import evaluating
-from limpet.support.processes import Processes
 from limpet.support.progress import Progress
 from limpet.task.cutting import Cutting
 from limpet.task.finished import check_data_arguments
 from limpet.task.running import Runner
-from limpet.weights.gathering import whole_weights
 from limpet.weights.parameters import require_module, unwrap
-from limpet.weights.sharding import is_sharded, processes_of
 
 _OUTPUTS_AT_ONCE = 2**24
 _CPU = torch.device("cpu")

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from limpet.distributed.processes import Processes
 from limpet.drift.pieces import Piece
-from limpet.support.processes import Processes
 
 Encoded = tuple[list[dict[str, Any]], Mapping[str, Any]]
 """As `pieces.encode` gives it."""

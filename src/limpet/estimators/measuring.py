@@ -10,6 +10,9 @@ from torch import Tensor, nn
 
 from limpet.data.batches import Batch
 from limpet.data.predictions import Forward
+from limpet.distributed.fsdp import Sharding, at_rest, local, processes_of, spread_like
+from limpet.distributed.gathering import GATHER_CHOICES
+from limpet.distributed.processes import Processes
 from limpet.estimators.base import Estimator, require_estimator
 from limpet.estimators.calibration import calibrated
 from limpet.estimators.diagonal_fisher import DiagonalFisher
@@ -18,13 +21,10 @@ from limpet.estimators.stages import measure_in_stages, plan_stages
 from limpet.likelihoods import Likelihood
 from limpet.support.arguments import check_choice
 from limpet.support.precision import wide_dtype
-from limpet.support.processes import Processes
+from limpet.support.quantised import outline
 from limpet.task import Task, cut_off_error, open_task
 from limpet.terms import Curvature
-from limpet.weights.gathering import GATHER_CHOICES
 from limpet.weights.parameters import require_module, select
-from limpet.weights.quantised import outline
-from limpet.weights.sharding import Sharding, at_rest, local, processes_of, spread_like
 
 _EXACT = DiagonalFisher()
 

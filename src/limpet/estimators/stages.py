@@ -10,17 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from limpet.data.batches import Batch
+from limpet.distributed.fsdp import Shard, Sharding, Unit, local
+from limpet.distributed.gathering import gathered, room
+from limpet.distributed.processes import Processes
 from limpet.errors import UnsupportedError
 from limpet.estimators.base import Estimator
 from limpet.estimators.calibration import beside_fisher, scaled_to_fisher
 from limpet.support.precision import wide_dtype
-from limpet.support.processes import Processes
 from limpet.task import Task, cut_off_error, open_task
 from limpet.terms import Curvature
 from limpet.terms.sharded import cut_term
-from limpet.weights.gathering import gathered, room
 from limpet.weights.parameters import named_parameters
-from limpet.weights.sharding import Shard, Sharding, Unit, local
 
 # Beside a measured weight stand its sums, a probe's gradient, and one example's.
 _COPIES_WHILE_MEASURED = 3

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from limpet import Budget, Drift, KroneckerFisher, Penalty
+from limpet.distributed.processes import Processes
 from limpet.errors import BadValueError, UnsupportedError
 from limpet.integrations.old_data import Split
 from limpet.support.arguments import check_number
-from limpet.support.processes import Processes
 
 RANK = 32
 _MEASURED_TEXTS, _HELD_OUT_TEXTS, _MOST_TAUGHT_TEXTS = 128, 64, 1024

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from limpet.distributed.processes import Processes
 from limpet.errors import BadValueError
-from limpet.support.processes import Processes
 
 MOST_EXAMPLES = 4096
 _HELD_OUT_SHARE = 4

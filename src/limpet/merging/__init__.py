@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
+from limpet.distributed.fsdp import refuse_any_sharding
 from limpet.errors import (
     BadTypeError,
     BadValueError,
@@ -21,7 +22,6 @@ from limpet.support.arguments import check_number
 from limpet.support.precision import autocast_off
 from limpet.support.tensors import all_finite
 from limpet.weights.parameters import require_module, select
-from limpet.weights.sharding import refuse_any_sharding
 
 
 def merge(

@@ -16,13 +16,13 @@ from limpet.errors import (
     UnsupportedError,
 )
 from limpet.penalty import Penalty
-from limpet.state.files import read_state
-from limpet.state.formats import Saved, decode
-from limpet.state.held import Held
+from limpet.penalty.files import read_state
+from limpet.penalty.formats import Saved, decode
+from limpet.penalty.held import Held
+from limpet.support.quantised import is_quantised
 from limpet.support.tensors import all_finite
 from limpet.weights.anchors import Anchor
 from limpet.weights.parameters import find, named_parameters, select
-from limpet.weights.quantised import is_quantised
 
 # What PEFT adds to the names of the model that it wraps.
 _WRAPPING = re.compile(r"(?<![^.])(base_model\.model|base_layer|modules_to_save\.[^.]+)\.")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from limpet.errors import NotConvergedError
 from limpet.merging.experts import change_of
-from limpet.state.held import Held
+from limpet.penalty.held import Held
 from limpet.terms import Term
 from limpet.terms.base import Solve
 from limpet.weights.changes import inner

@@ -12,11 +12,11 @@ from limpet.data.batches import Batch, Whole, count_examples, is_empty
 from limpet.data.packing import unpacked
 from limpet.data.predictions import Forward, Prediction
 from limpet.data.subsets import Reservoir
+from limpet.distributed.processes import Key, Processes
 from limpet.errors import BadTypeError, BadValueError
 from limpet.likelihoods import Categorical, Distribution, Likelihood, Loss, likelihood_of
 from limpet.likelihoods.categorical import warn_of_embeddings
 from limpet.support.arguments import check_choice
-from limpet.support.processes import Key, Processes
 from limpet.support.progress import Progress
 from limpet.task.cutting import Cutting
 from limpet.task.independence import Independence

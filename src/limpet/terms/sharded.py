@@ -6,9 +6,9 @@ from typing import Self
 
 from torch import Tensor
 
+from limpet.distributed.fsdp import Shard
 from limpet.terms.base import Term, Turn
 from limpet.weights.changes import Change, Thin
-from limpet.weights.sharding import Shard
 
 Shards = Mapping[str, Shard]
 

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from limpet.errors import BadTypeError, BadValueError
 from limpet.support.precision import wide_dtype
+from limpet.support.quantised import outline
 from limpet.weights.changes import Change, through_factors
 from limpet.weights.parameters import named_parameters, unwrap
-from limpet.weights.quantised import outline
 
 
 @dataclass(frozen=True, eq=False)

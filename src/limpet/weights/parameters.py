@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from limpet.distributed.fsdp import local, refuse_other_sharding
 from limpet.errors import BadTypeError, BadValueError
-from limpet.weights.quantised import dequantised, is_quantised
-from limpet.weights.sharding import local, refuse_other_sharding
+from limpet.support.quantised import dequantised, is_quantised
 
 _CHECKPOINTED = "_checkpoint_wrapped_module"
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from limpet.errors import UnsupportedError
-from limpet.weights.quantised import dequantised, is_quantised, outline
+from limpet.support.quantised import dequantised, is_quantised, outline
 
 
 @contextmanager

@@ -10,13 +10,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from limpet import Budget, Penalty, freeze_statistics
+from limpet.distributed.processes import Processes
 from limpet.errors import BadValueError, UnsupportedError
 from limpet.extend import is_sharded
 from limpet.integrations import old_data, training
 from limpet.integrations.extras import from_extra
 from limpet.integrations.guard import Guard, default_penalty
 from limpet.support import headers
-from limpet.support.processes import Processes
 
 with from_extra("transformers"):
     import accelerate  # noqa: F401 (Trainer would miss it only later)

@@ -1,8 +1,8 @@
 """A penalty in words."""
 
 from limpet.estimators.calibration import EXAMPLES
-from limpet.state.settings import Settings
-from limpet.state.state import State
+from limpet.penalty.settings import Settings
+from limpet.penalty.state import State
 
 _ANCHORS = {
     "latest": "every term is centred on the weights that the latest task ended with",

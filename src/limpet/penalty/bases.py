@@ -7,13 +7,13 @@ from math import ceil
 
 from torch import Tensor, nn
 
+from limpet.distributed.fsdp import local, processes_of
 from limpet.errors import MismatchError
-from limpet.state.state import State
+from limpet.penalty.state import State
+from limpet.support.quantised import is_quantised
 from limpet.support.tensors import stacked
 from limpet.weights.anchors import Anchor
 from limpet.weights.parameters import values_of
-from limpet.weights.quantised import is_quantised
-from limpet.weights.sharding import local, processes_of
 
 # A step reads this part of each base, but no fewer rows and entries than these.
 _STEPS_A_ROUND = 32

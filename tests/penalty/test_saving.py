@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from limpet import DiagonalFisher, KroneckerFisher, Penalty
-from limpet.state import files
+from limpet.penalty import files
 from tests.helpers import ESTIMATORS, consolidate, data, mlp, shake, value
 
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping
 
 from torch import Tensor, nn
 
+from limpet.distributed.fsdp import part_for
 from limpet.errors import BadTypeError, BadValueError
 from limpet.support.precision import wide_dtype
+from limpet.support.quantised import outline
 from limpet.support.tensors import all_finite
 from limpet.terms import Curvature
 from limpet.weights.parameters import named_parameters, own_names, unknown_name
-from limpet.weights.quantised import outline
-from limpet.weights.sharding import part_for
 
 
 def given_curvature(

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from limpet.state.held import AnchorOf, Held
+from limpet.distributed.fsdp import Shard
+from limpet.penalty.held import AnchorOf, Held
 from limpet.support.precision import wide_dtype
 from limpet.terms import Curvature
-from limpet.weights.sharding import Shard
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from limpet.distributed.fsdp import Sharding, local, refuse_other_sharding
 from limpet.errors import MismatchError
-from limpet.state.bases import Bases, changed_base, with_needed_copies
-from limpet.state.preconditioning import Preconditioner
-from limpet.state.sharded_step import ShardedStep
-from limpet.state.shards import on_shards
-from limpet.state.state import State
-from limpet.state.step import Step
+from limpet.penalty.bases import Bases, changed_base, with_needed_copies
+from limpet.penalty.preconditioning import Preconditioner
+from limpet.penalty.sharded_step import ShardedStep
+from limpet.penalty.shards import on_shards
+from limpet.penalty.state import State
+from limpet.penalty.step import Step
+from limpet.support.quantised import outline
 from limpet.weights.parameters import (
     find,
     named_parameters,
@@ -22,8 +24,6 @@ from limpet.weights.parameters import (
     select,
     unknown_name,
 )
-from limpet.weights.quantised import outline
-from limpet.weights.sharding import Sharding, local, refuse_other_sharding
 
 _RELEASE_REMEDY = "Restore it, or stop holding it with `penalty.release([{name!r}])`."
 

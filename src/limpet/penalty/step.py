@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from limpet.state.held import Held
-from limpet.state.state import State
+from limpet.penalty.held import Held
+from limpet.penalty.state import State
 from limpet.support.precision import autocast_off, wide_dtype
 from limpet.support.tensors import stacked
 from limpet.weights.adapters import Adapted, Adapter, factor_gradients

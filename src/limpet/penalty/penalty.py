@@ -13,30 +13,30 @@ from torch import Tensor, nn
 import limpet
 from limpet.data.batches import Batch
 from limpet.data.predictions import Forward
+from limpet.distributed.deepspeed import into_partitions, partitioned
+from limpet.distributed.fsdp import Sharding, at_rest, is_sharded, processes_of, spread_like
+from limpet.distributed.processes import Processes
 from limpet.errors import BadValueError, MismatchError, UnsupportedError
 from limpet.estimators.base import Estimator
 from limpet.estimators.diagonal_fisher import DiagonalFisher
 from limpet.estimators.measuring import measure_model
 from limpet.likelihoods import Likelihood
-from limpet.state.anchoring import way_back, with_task
-from limpet.state.description import describe
-from limpet.state.files import read_state, write_state
-from limpet.state.formats import Saved, decode, encode
-from limpet.state.importances import given_anchors, given_curvature
-from limpet.state.matching import Matching
-from limpet.state.preconditioning import Damping
-from limpet.state.settings import Settings
-from limpet.state.shards import joined
-from limpet.state.state import State
-from limpet.state.watching import Watch
+from limpet.penalty.anchoring import way_back, with_task
+from limpet.penalty.description import describe
+from limpet.penalty.files import read_state, write_state
+from limpet.penalty.formats import Saved, decode, encode
+from limpet.penalty.importances import given_anchors, given_curvature
+from limpet.penalty.matching import Matching
+from limpet.penalty.preconditioning import Damping
+from limpet.penalty.settings import Settings
+from limpet.penalty.shards import joined
+from limpet.penalty.state import State
+from limpet.penalty.watching import Watch
 from limpet.support.arguments import check_number
 from limpet.support.precision import wide_dtype
-from limpet.support.processes import Processes
 from limpet.terms import Curvature, Term
 from limpet.weights.adapters import Adapted, FindAdapters, adapted_weights, names_to_hold
 from limpet.weights.parameters import require_module, select
-from limpet.weights.partitions import into_partitions, partitioned
-from limpet.weights.sharding import Sharding, at_rest, is_sharded, processes_of, spread_like
 
 _LOAD_REMEDY = "Load it onto the model that it was saved for, and `release` {name!r} there."
 

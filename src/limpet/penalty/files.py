@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from limpet.errors import MissingFileError, UnreadableError
-from limpet.state.formats import HEADER_KEY
+from limpet.penalty.formats import HEADER_KEY
 from limpet.support.writing import replacing
 
 _NOT_SAVED = (

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from limpet.errors import NotHeldWarning, StatisticsMovedWarning
-from limpet.state.matching import Matching
+from limpet.penalty.matching import Matching
 from limpet.weights.adapters import Adapted, Adapter
 from limpet.weights.parameters import find, named_parameters
 from limpet.weights.statistics import layers_with_statistics

@@ -6,17 +6,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from limpet.distributed.fsdp import Sharding, local, part_for
 from limpet.errors import NotFiniteError
-from limpet.state.matching import Matching
-from limpet.state.settings import Settings
-from limpet.state.shards import with_moved_adapters, with_whole_factors
+from limpet.penalty.matching import Matching
+from limpet.penalty.settings import Settings
+from limpet.penalty.shards import with_moved_adapters, with_whole_factors
+from limpet.support.quantised import is_quantised, outline
 from limpet.support.tensors import all_finite
 from limpet.terms import Curvature, Term
 from limpet.weights.adapters import Adapted, adapted_weights
 from limpet.weights.anchors import Anchor
 from limpet.weights.parameters import named_parameters, values_of
-from limpet.weights.quantised import is_quantised, outline
-from limpet.weights.sharding import Sharding, local, part_for
 
 
 def with_task(

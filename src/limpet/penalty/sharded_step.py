@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from limpet.distributed.fsdp import Shard, Sharding, is_spread, local, spread_like
+from limpet.distributed.gathering import sum_together, zeros_together
+from limpet.distributed.processes import Processes
 from limpet.errors import UnsupportedError
-from limpet.state.held import Held
-from limpet.state.shards import require_rows, with_whole_factors
-from limpet.state.state import State
-from limpet.state.step import Step
+from limpet.penalty.held import Held
+from limpet.penalty.shards import require_rows, with_whole_factors
+from limpet.penalty.state import State
+from limpet.penalty.step import Step
 from limpet.support.precision import wide_dtype
-from limpet.support.processes import Processes
+from limpet.support.quantised import outline
 from limpet.weights.adapters import Adapted, Adapter
 from limpet.weights.changes import Change
-from limpet.weights.gathering import sum_together, zeros_together
-from limpet.weights.quantised import outline
-from limpet.weights.sharding import Shard, Sharding, is_spread, local, spread_like
 
 _Slices = dict[Tensor, tuple[Tensor, Shard, int | None]]
 """For each slice of a factor: the factor, its weight's shard, and the axis that was cut, if any."""

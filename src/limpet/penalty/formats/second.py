@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from limpet.errors import UnreadableError
-from limpet.state.formats.reading import Encoded, Reader, Shapes
-from limpet.state.held import Held
+from limpet.penalty.formats.reading import Encoded, Reader, Shapes
+from limpet.penalty.held import Held
 from limpet.terms.base import TAGS, Term
 from limpet.weights.anchors import Anchor, PastAdapter
 from limpet.weights.fingerprints import Fingerprint

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from limpet.budget.retreat import Line, retreat
-from limpet.budget.steering import Steering
+from limpet.distributed.deepspeed import update_partitions
 from limpet.drift import Drift
 from limpet.errors import (
     BadTypeError,
@@ -19,10 +18,11 @@ from limpet.errors import (
     OverLimitError,
     PulledBackWarning,
 )
+from limpet.limit.controller import Steering
+from limpet.limit.interpolation import Line, retreat
 from limpet.penalty import Penalty
 from limpet.support import headers
 from limpet.support.arguments import check_count, check_number
-from limpet.weights.partitions import update_partitions
 from limpet.weights.statistics import layers_with_statistics
 
 # A glance is the part of the drift's data that one measurement reads.

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
+from limpet.distributed.processes import Processes
 from limpet.errors import BadValueError, UnsupportedError
-from limpet.support.processes import Processes
-from limpet.weights.quantised import is_quantised, outline
+from limpet.support.quantised import is_quantised, outline
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from limpet.state.formats.reading import Encoded, Reader, Shapes
-from limpet.state.held import Held
+from limpet.penalty.formats.reading import Encoded, Reader, Shapes
+from limpet.penalty.held import Held
 from limpet.terms import Diagonal, Kronecker
 from limpet.terms.layers import Block, layer_matrix, split_matrix
 from limpet.weights.anchors import Anchor

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from limpet.errors import LimpetError, MismatchError, NewerFormatError, UnreadableError
-from limpet.state.formats import first, second
-from limpet.state.formats.reading import Reader
-from limpet.state.held import Held
-from limpet.state.state import State
+from limpet.penalty.formats import first, second
+from limpet.penalty.formats.reading import Reader
+from limpet.penalty.held import Held
+from limpet.penalty.state import State
 
 HEADER_KEY = "limpet"
 _DECODERS = {1: first.decode, 2: second.decode}

@@ -5,12 +5,12 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from limpet.distributed.fsdp import local
 from limpet.errors import BadValueError
-from limpet.state.state import State
+from limpet.penalty.state import State
 from limpet.support.arguments import check_number, is_array
 from limpet.support.precision import autocast_off
 from limpet.terms import Term
-from limpet.weights.sharding import local
 
 Damping = float | Sequence[float] | Mapping[str, float]
 

@@ -13,9 +13,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from limpet.distributed.fsdp import Sharding, Unit, at_rest, local, refuse_other_sharding
+from limpet.distributed.processes import Processes
 from limpet.errors import UnsupportedError
-from limpet.support.processes import Processes
-from limpet.weights.sharding import Sharding, Unit, at_rest, local, refuse_other_sharding
 
 GATHER_CHOICES = ["auto", "model", "units"]
 

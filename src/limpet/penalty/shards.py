@@ -9,17 +9,17 @@ from dataclasses import replace
 
 from torch import Tensor, distributed, nn
 
+from limpet.distributed.fsdp import Shard, Sharding, local
+from limpet.distributed.gathering import whole_factors
+from limpet.distributed.processes import Processes
 from limpet.errors import UnsupportedError
-from limpet.state.held import Held
-from limpet.state.state import State
-from limpet.support.processes import Processes
+from limpet.penalty.held import Held
+from limpet.penalty.state import State
+from limpet.support.quantised import outline
 from limpet.terms import Term
 from limpet.terms.sharded import Sharded, cut_term
 from limpet.weights.adapters import Adapted
 from limpet.weights.anchors import Anchor
-from limpet.weights.gathering import whole_factors
-from limpet.weights.quantised import outline
-from limpet.weights.sharding import Shard, Sharding, local
 
 Move = Callable[[Tensor, int | None], Tensor]
 """Cuts or joins a tensor along an axis, or along the weight's sharded one."""

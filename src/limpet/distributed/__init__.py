@@ -1,0 +1,1 @@
+"""Collectives, FSDP2 and DeepSpeed. No other package knows them."""

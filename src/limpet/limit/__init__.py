@@ -1,0 +1,6 @@
+"""A limit on the drift of each kind of input, kept by feedback on Lagrange multipliers."""
+
+from limpet.limit.budget import Budget, Measurement
+from limpet.limit.keep import Keep
+
+__all__ = ["Budget", "Keep", "Measurement"]
