@@ -12,15 +12,11 @@ from torch import Tensor, nn
 
 from limpet.errors import BadTypeError, BadValueError, NotFiniteError, UnsupportedError
 from limpet.extend import whole_weights
-from limpet.integrations.extras import from_extra
-from limpet.integrations.transformers import openings
-from limpet.integrations.transformers.openings import Opening, Prompt
 from limpet.support.arguments import check_count
 from limpet.support.modes import evaluating
 from limpet.support.progress import Progress
-
-with from_extra("transformers"):
-    from transformers import PreTrainedModel
+from limpet.text import prompts as openings
+from limpet.text.prompts import Opening, Prompt
 
 _WRITTEN_TOGETHER = 64
 _CACHED_TOKENS = 8192
@@ -97,7 +93,7 @@ def own_text(
 def require_writer(model: nn.Module, tokenizer: Any) -> tuple[Any, Any]:
     """The language model inside any wrappers, and the tokenizer inside any processor."""
     modules = model.modules() if isinstance(model, nn.Module) else ()
-    inner: Any = next((m for m in modules if isinstance(m, PreTrainedModel)), None)
+    inner: Any = next((m for m in modules if hasattr(type(m), "can_generate")), None)
     if inner is None or not inner.can_generate() or inner.config.is_encoder_decoder:
         raise UnsupportedError(
             f"A {type(inner or model).__name__} is no causal language model, so it cannot write "

@@ -1,0 +1,1 @@
+"""All that knows tokenizers: chat formats, generation, a model's own kinds and the cache."""
