@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from limpet.lab import cli
+from limpet import cli
 from limpet.lab.data import cifar, mnist
 from limpet.lab.records import Outcome, make_record
 from limpet.lab.runs import tuning

@@ -14,7 +14,7 @@ from limpet.lab.methods import METHODS
 @pytest.mark.parametrize("argument", ["--help", "list"])
 def test_help_and_list_do_not_import_torch(argument):
     script = (
-        "import sys; from limpet.lab.cli import app; app(standalone_mode=False); "
+        "import sys; from limpet.cli import app; app(standalone_mode=False); "
         "assert not {'torch', 'numpy', 'matplotlib'} & sys.modules.keys()"
     )
     result = subprocess.run([sys.executable, "-c", script, argument], capture_output=True)

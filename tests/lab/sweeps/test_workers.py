@@ -115,7 +115,7 @@ def test_a_killed_sweep_takes_its_workers_along_and_resumes(
 ):
     out = tmp_path / "out"
     (tmp_path / "hang").touch()
-    command = ("-c", "from limpet.lab.cli import main; main()", "sweep", experiment)
+    command = ("-c", "from limpet.cli import main; main()", "sweep", experiment)
     process = launch(*command, "--out", out, "--workers", 2, stdout=subprocess.PIPE)
     wait_until(lambda: list(tmp_path.glob("hanging-*")) and len(accuracies(out)) == 4)
     process.kill()
@@ -152,7 +152,7 @@ def test_a_cluster_finishes_although_a_worker_is_killed(
     # Without its scheduler, a sweep ends with a message: in the middle, and at the start.
     (tmp_path / "hang").touch()
     monkeypatch.setenv("DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT", "2s")
-    command = ("-c", "from limpet.lab.cli import main; main()", "sweep", experiment)
+    command = ("-c", "from limpet.cli import main; main()", "sweep", experiment)
     command += ("--out", tmp_path / "cut", "--cluster", address)
     client = launch(*command, stderr=subprocess.PIPE, text=True)
     wait_until(lambda: list(tmp_path.glob("hanging-*")))

@@ -1,0 +1,36 @@
+"""The `limpet` command, one file a subcommand. Torch is imported only once work starts."""
+
+import sys
+import warnings
+from io import TextIOWrapper
+
+import typer
+
+from limpet.cli import catalogue, demo, report, run, sweep
+from limpet.errors import LimpetError
+from limpet.lab import terminal
+
+app = typer.Typer(
+    help="Learn something new without forgetting.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+_LAB = "Benchmarks of continual learning"
+app.command("demo", rich_help_panel=_LAB)(demo.demo)
+app.command("run", rich_help_panel=_LAB)(run.run_benchmark)
+app.command("sweep", rich_help_panel=_LAB)(sweep.sweep_experiment)
+app.command("report", rich_help_panel=_LAB)(report.report)
+app.command("list", rich_help_panel=_LAB)(catalogue.list_choices)
+
+
+def main() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):  # a ± must not end a sweep under an ASCII locale
+        sys.stdout.reconfigure(errors="replace")
+    warnings.formatwarning = lambda message, *place, **line: f"Warning: {message}\n"
+    try:
+        app(prog_name="limpet")
+    except (LimpetError, ValueError, OSError) as error:
+        terminal.console(stderr=True).print(f"Error: {error}", style="red", soft_wrap=True)
+        sys.exit(1)
