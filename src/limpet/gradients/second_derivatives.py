@@ -9,12 +9,12 @@ from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
 from limpet.gradients.graph import Graph
-from limpet.support.patching import replaced
 from limpet.support.precision import widen
 
 _MOST_CALLS = 4
@@ -151,5 +151,5 @@ def recording(functions: Collection[Any], measured: set[Tensor]) -> Iterator[lis
 
     with ExitStack() as stack:
         for function, forward in [(function, recorded(function)) for function in functions]:
-            stack.enter_context(replaced(function, "forward", staticmethod(forward)))
+            stack.enter_context(patch.object(function, "forward", staticmethod(forward)))
         yield calls

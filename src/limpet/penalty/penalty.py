@@ -366,10 +366,7 @@ class Penalty:
         return matching, adapted
 
     def _way_back(self) -> list[tuple[Tensor, Tensor]]:
-        """For `Budget`: the parameters that move what is held, with their values at the anchors."""
-        if (sharding := Sharding.of(self._model)) is not None:
-            sharding.forget_gathered()
-        return way_back(*self._looked_over())
+        return anchor_values(self)
 
     def _consolidate(
         self,
@@ -430,6 +427,23 @@ class Penalty:
                 matching = Matching(self._model, state, selection).current(_LOAD_REMEDY)
                 matching.bases.check(whole=True)
             self._replace(matching)
+
+
+def anchor_values(penalty: Penalty) -> list[tuple[Tensor, Tensor]]:
+    """Each trainable parameter that moves a held weight, with its value at the latest anchor.
+
+    Of a sharded parameter, both are this process's part. The parameters may be written to.
+    """
+    if (sharding := Sharding.of(penalty.model)) is not None:
+        sharding.forget_gathered()
+    return way_back(*penalty._looked_over())
+
+
+def unit_value(penalty: Penalty) -> float:
+    """The penalty's value at strength 1. On a sharded model, every process calls it."""
+    matching, adapted = penalty._looked_over()
+    with torch.no_grad():
+        return float(matching.step.value(1.0, adapted)) if matching.state.held else 0.0
 
 
 def _copied(state: Mapping[str, Any]) -> dict[str, Any]:

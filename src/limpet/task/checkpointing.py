@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial, wraps
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
 from torch.utils import checkpoint as checkpoints
-
-from limpet.support.patching import replaced
 
 # More than any one operation saves.
 _REMEMBERED = 8
@@ -21,17 +20,17 @@ def checkpoints_in_force(model: nn.Module) -> Iterator[None]:
         # A reentrant checkpoint keeps its parameters out of the graph. The other kind does not.
         if "apply" not in vars(checkpoints.CheckpointFunction):
             stack.enter_context(
-                replaced(checkpoints.CheckpointFunction, "apply", staticmethod(_not_reentrant))
+                patch.object(checkpoints.CheckpointFunction, "apply", staticmethod(_not_reentrant))
             )
-            stack.enter_context(replaced(checkpoints, "_checkpoint_hook", _readable_twice()))
+            stack.enter_context(patch.object(checkpoints, "_checkpoint_hook", _readable_twice()))
         switched_on = [
             m for m in model.modules() if getattr(m, "gradient_checkpointing", 0) is True
         ]
         for module in switched_on:  # Transformers checkpoints only in training mode
             if _is_a(module, "GradientCheckpointingLayer"):
-                stack.enter_context(replaced(module, "forward", _checkpointed(module.forward)))
+                stack.enter_context(patch.object(module, "forward", _checkpointed(module.forward)))
             if getattr(getattr(module, "config", None), "use_cache", False):
-                stack.enter_context(replaced(module.config, "use_cache", False))
+                stack.enter_context(patch.object(module.config, "use_cache", False))
         yield
 
 

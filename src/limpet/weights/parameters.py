@@ -6,9 +6,9 @@ from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from limpet.distributed.fsdp import local, refuse_other_sharding
+from limpet.distributed.replicas import is_parallel_wrapper
 from limpet.errors import BadTypeError, BadValueError
 from limpet.support.quantised import dequantised, is_quantised
 
@@ -25,10 +25,8 @@ def unwrap(module: nn.Module) -> nn.Module:
         inner = _get(children, "_orig_mod")
         if inner is None and _CHECKPOINTED in children:
             inner = children[_CHECKPOINTED]
-        if inner is None and "module" in children:
-            parallel = isinstance(module, DataParallel | DistributedDataParallel)
-            is_engine = type(module).__name__ == "DeepSpeedEngine"
-            inner = children["module"] if parallel or is_engine else None
+        if inner is None and "module" in children and is_parallel_wrapper(module):
+            inner = children["module"]
         if inner is None:
             return module
         module = inner
