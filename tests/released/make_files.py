@@ -5,7 +5,6 @@ PYTHONPATH=release/src python -m tests.released.make_files
 """
 
 import json
-import pickle
 import shutil
 from contextlib import chdir
 from pathlib import Path
@@ -15,7 +14,7 @@ import torch
 from safetensors.torch import save_file
 
 from limpet.lab import resolve, sweep
-from tests.released import interface, sweeps, trainers
+from tests.released import sweeps, trainers
 from tests.released.penalties import CASES, FILES, learn, sequel
 
 BENCHMARKS = (
@@ -92,9 +91,6 @@ def main():
         write_protocols(write_sweep("digits"))
         write_sweep("own")
     write_json("digests.json", {name: data.digest for name, data in sweeps.own_cuts().items()})
-    write_json("signatures.json", {name: interface.parameters(name) for name in interface.NAMES})
-    write_json("flags.json", {name: interface.flags(name) for name in interface.COMMANDS})
-    (FILES / "objects.pickle").write_bytes(pickle.dumps(interface.picklable()))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.released.penalties import CASES, FILES, sequel
+import limpet
+from tests.released.penalties import CASES, FILES, dense, sequel, task
 
 READINGS = load_file(FILES / "readings.safetensors")
 
@@ -43,3 +44,24 @@ def test_a_state_dict_opens():
     penalty = CASES["kronecker-each"].fresh()
     penalty.load_state_dict(torch.load(FILES / "state-dict.pt", weights_only=True))
     assert_goes_on_as_released(penalty, "kronecker-each")
+
+
+def test_an_estimator_of_ones_own_may_call_a_built_in_one(tmp_path):
+    class Delegating(limpet.Estimator):
+        def estimate(self, task):
+            return limpet.KroneckerFisher().estimate(task)
+
+        def describe(self):
+            return "The Kronecker factors, by way of a class of one's own."
+
+    model = dense()
+    own, built_in, opened = (
+        limpet.Penalty(model, estimator, strength=1.0)
+        for estimator in (Delegating(), limpet.KroneckerFisher(), Delegating())
+    )
+    own.consolidate([task(1)])
+    built_in.consolidate([task(1)])
+    own.save(tmp_path / "own.safetensors")
+    opened.load(tmp_path / "own.safetensors")
+    torch.nn.init.normal_(model[0].weight)
+    torch.testing.assert_close(opened(), built_in())

@@ -1,14 +1,17 @@
-"""The release's experiment files, records and sweep folders keep their meaning."""
+"""The releases' experiment files, records and sweep folders keep their meaning."""
 
 import json
+import re
 import shutil
 
 import numpy as np
 import pytest
 
 from limpet.lab import Settings, read_results, report, resolve, sweep
-from tests.released import interface, sweeps
+from tests.released import sweeps
+from tests.released.commands import command
 from tests.released.penalties import FILES
+from tests.released.second.penalties import FILES as SECOND
 
 # Another processor rounds otherwise, which may turn one of the digits' 360 test examples.
 ONE_EXAMPLE = 0.3
@@ -19,11 +22,12 @@ def stored(name):
 
 
 @pytest.mark.parametrize("name", sweeps.SWEEPS)
-def test_a_half_finished_sweep_does_only_the_other_half_and_ends_as_it_did(name, tmp_path):
-    folder = shutil.copytree(FILES / name, tmp_path / name)
+@pytest.mark.parametrize("files", [FILES, SECOND], ids=["first", "second"])
+def test_a_half_finished_sweep_does_only_the_other_half_and_ends_as_it_did(files, name, tmp_path):
+    folder = shutil.copytree(files / name, tmp_path / name)
     sweeps.write_own_data(folder)
     finished = {path: path.read_bytes() for path in folder.glob("out/runs/*.json")}
-    released = stored(f"{name}/outcome.json")
+    released = stored(folder / "outcome.json")
     assert read_results(folder / "out").missing == len(released)
 
     results = sweep(folder / "experiment.toml", folder / "out")
@@ -55,7 +59,7 @@ def test_the_command_gives_a_released_record_again():
     options = "--strength 10 --seed 1 --tasks 3 --steps 8 --hidden 8 --device cpu --json"
     options += " --set rate=0.02 --set validation=0.1"
     record = json.loads(
-        interface.command("run", "permuted-digits", "--method", "kronecker", *options.split())
+        command("run", "permuted-digits", "--method", "kronecker", *options.split())
     )
     assert record.keys() >= released.keys()
     assert record["seconds"].keys() >= released["seconds"].keys()
@@ -77,3 +81,16 @@ def test_every_benchmark_and_method_resolves_to_the_released_settings():
 def test_own_data_keeps_its_digest():
     digests = {name: data.digest for name, data in sweeps.own_cuts().items()}
     assert digests == stored("digests.json")
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    {
+        "demo": "out",
+        "run": "calibrate data-dir device epochs hidden json method seed set steps strength tasks",
+        "sweep": "cluster data-dir device dry-run out set workers",
+    }.items(),
+)
+def test_the_documented_flags_remain(name, flags):
+    shown = re.findall(r"--([a-z-]+)", command(name, "--help"))
+    assert set(shown) >= set(flags.split())
