@@ -33,6 +33,9 @@ def run_benchmark(
     ] = None,
     data_dir: DataDir = None,
     device: Annotated[str, Option(help="A torch device, such as cuda:0.")] = "cpu",
+    checkpoint: Annotated[
+        Path | None, Option(help="A file that the run saves its state to, and resumes from.")
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the run's record alone.")] = False,
     calibrate: Annotated[
         bool, Option("--calibrate", help="Scale the curvature to the Fisher's trace.")
@@ -60,7 +63,9 @@ def run_benchmark(
         settings = resolve(benchmark, method, **choices)
         terminal.console().print(terminal.announcement(settings), soft_wrap=True)
         with terminal.progress_bar(method) as progress:
-            record = run(settings, data_dir=data_dir, device=device, progress=progress)
+            record = run(
+                settings, data_dir=data_dir, device=device, progress=progress, checkpoint=checkpoint
+            )
     if as_json:
         print(json.dumps(record, allow_nan=False))
     else:

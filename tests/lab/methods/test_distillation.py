@@ -13,7 +13,8 @@ def test_the_added_loss_is_the_divergence_on_the_earlier_outputs(course, task_kn
     assert lwf.added_loss(lessons[0], inputs, labels, lwf.model(inputs)) is None
     learner.consolidate(lessons[1])
     before = lwf.model(inputs).detach()
-    learner.train(lessons[2], lambda done: None)
+    for step, batch in enumerate(learner.start_task(lessons[2])):
+        learner.step(lessons[2], batch, step)
     now = lwf.model(inputs)
     divergences = [
         kl_divergence(Categorical(logits=before[:, h] / 3), Categorical(logits=now[:, h] / 3))

@@ -40,7 +40,10 @@ def lesson(learner, data):
 
 
 def learn(learner, data):
-    learner.train(lesson(learner, data), lambda done: None)
+    task = lesson(learner, data)
+    for step, batch in enumerate(learner.start_task(task)):
+        learner.step(task, batch, step)
+    learner.end_task(task)
     learner.consolidate(lesson(learner, data))
 
 

@@ -127,6 +127,16 @@ class Method:
             generator=self.generator,
         )
 
+    def state_dict(self) -> dict[str, Tensor]:
+        """All that it has gathered since `start`, besides `penalty`, for a checkpoint.
+
+        A run with a class of your own resumes from the middle only if the class defines this.
+        """
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Take up what `state_dict` gave. It is called before `start_task`, and again after."""
+
     def describe(self) -> str:
         """How it works, for the record and the report."""
         return self.summary if self.penalty is None else self.penalty.estimator.describe()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from copy import deepcopy
 from typing import TYPE_CHECKING
 
@@ -44,9 +45,20 @@ class LearningWithoutForgetting(Method):
         return divergence * (self.strength * temperature**2 / terms)
 
     def consolidate(self, lesson: Lesson) -> None:
+        self._previous = self._copy()
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {} if self._previous is None else self._previous.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        if state:
+            self._previous = self._copy()
+            self._previous.load_state_dict(state)
+
+    def _copy(self) -> nn.Module:
         # Frozen weights never differ between the two networks, so they share them.
         frozen = {id(each): each for each in self.model.parameters() if not each.requires_grad}
-        self._previous = deepcopy(self.model, frozen).eval().requires_grad_(False)
+        return deepcopy(self.model, frozen).eval().requires_grad_(False)
 
     def describe(self) -> str:
         return (

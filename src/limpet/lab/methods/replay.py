@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from pydantic import Field
@@ -52,6 +53,16 @@ class Replay(Method):
             parts.append((inputs[kept], labels[kept]))
         all_inputs, all_labels = zip(*parts, strict=True)
         self._buffer, self._seen = (torch.cat(all_inputs), torch.cat(all_labels)), total
+
+    def state_dict(self) -> dict[str, Tensor]:
+        if self._buffer is None:
+            return {}
+        inputs, labels = self._buffer
+        return {"inputs": inputs, "labels": labels, "seen": labels.new_tensor(self._seen)}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        if state:
+            self._buffer, self._seen = (state["inputs"], state["labels"]), int(state["seen"])
 
     def describe(self) -> str:
         return (

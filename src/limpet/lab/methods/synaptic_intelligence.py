@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import limpet
@@ -65,6 +66,14 @@ class SynapticIntelligence(Method):
             forward=lesson.forward,
             generator=self.generator,
         )
+
+    def state_dict(self) -> dict[str, Tensor]:
+        parts = {"start": self._start, "previous": self._previous, "integral": self._integral}
+        return {f"{key}/{name}": each for key in parts for name, each in parts[key].items()}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        for key, tensor in self.state_dict().items():
+            tensor.copy_(state[key])
 
     def describe(self) -> str:
         return (

@@ -1,6 +1,7 @@
 """A run up to its first step, for the sake of its refusals."""
 
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -49,7 +50,8 @@ class Rehearsal:
                 task_known=course.benchmark.scenario == "task-incremental",
                 replays=learner.replays,
             )
-            next(learner.steps(lesson), None)
+            for batch in islice(learner.start_task(lesson), 1):
+                learner.step(lesson, batch, 0)
 
     def _course(self, source: Benchmark | OwnData, settings: Settings) -> Course:
         is_elsewhere = self._is_remote or self._data_dir is None

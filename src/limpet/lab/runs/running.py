@@ -16,12 +16,14 @@ def run(
     data_dir: str | Path | None = None,
     device: str = "cpu",
     progress: Callable[[float], None] | None = None,
+    checkpoint: str | Path | None = None,
 ) -> Record:
     """Run a benchmark and return its record. A blow-up is a record too, not an error.
 
     `data` is the user's own, if the settings were resolved for it. Other data is read from
     `data_dir`, or downloaded once into the user's cache. `progress` is called from another thread,
-    a few times a second, with the part of the run that is done.
+    a few times a second, with the part of the run that is done. The run saves its state to the
+    file `checkpoint` as it goes, resumes from it with the same result, and deletes it at the end.
     """
     # Here, so that importing the lab to list or resolve settings does not wait for torch.
     import torch
@@ -30,21 +32,27 @@ def run(
     from limpet.lab.networks.features import as_features
     from limpet.lab.runs.devices import explaining_lack_of_memory, usable_device
     from limpet.lab.runs.preparing import seeded_model, source_of
-    from limpet.lab.training.sequence import learn_sequence
+    from limpet.lab.training.checkpoint import Checkpoint
+    from limpet.lab.training.sequence import TaskSequence
 
     target = usable_device(device)
     folder = None if data_dir is None else Path(data_dir).expanduser()
+    file = None if checkpoint is None else Path(checkpoint).expanduser()
+    saver = None if file is None else Checkpoint(file, settings)
     source, convert = source_of(settings, data), partial(as_features, settings, target)
     with explaining_lack_of_memory():
         course = load_course(source, settings, folder, target, convert)
     with seeded_model(course, settings, target) as model:
-        outcome = learn_sequence(
+        outcome = TaskSequence(
             model,
             course.tasks,
             settings,
             task_known=course.benchmark.scenario == "task-incremental",
-            progress=progress or (lambda done: None),
-        )
+            progress=progress,
+            checkpoint=saver,
+        ).learn()
+    if saver is not None:
+        saver.remove()
     return make_record(
         settings,
         outcome,

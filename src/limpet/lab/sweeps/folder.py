@@ -67,6 +67,9 @@ class SweepFolder:
     def read_records(self) -> dict[Settings, Record]:
         return dict(self._read_all("runs", stored.decode_record))
 
+    def checkpoint_of(self, settings: Settings) -> Path:
+        return self._file("runs", settings).with_suffix(".checkpoint").absolute()
+
     def write_failure(self, settings: Settings, failure: Failure) -> Path:
         path = self._file("failures", settings)
         _write_json(path, {"settings": settings.to_dict(), **failure._asdict()}, indent=1)

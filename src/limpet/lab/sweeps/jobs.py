@@ -30,6 +30,7 @@ class Workplace:
     data_dir: Path | None
     code_folder: Path | None
     device: str
+    checkpoint_of: Callable[[Settings], Path] | None = None
 
 
 class Workers(Protocol):
@@ -60,6 +61,7 @@ def attempt(
                 data_dir=workplace.data_dir,
                 device=device_of_worker(workplace.device, worker),
                 progress=progress,
+                checkpoint=workplace.checkpoint_of(settings) if workplace.checkpoint_of else None,
             )
     except Exception as error:  # whatever ends one run must not end the others
         is_ours = isinstance(error, LimpetError | ValueError | OSError)

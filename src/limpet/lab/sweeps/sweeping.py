@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,7 @@ def sweep(
     schedule = Schedule(experiment, folder.read_records())
     if schedule.ready and cluster is None:
         _check_workplace(workplace, experiment)
+        workplace = replace(workplace, checkpoint_of=folder.checkpoint_of)
     folder.remove_partials()
     if (kept := folder.write_experiment(experiment)) is not None:
         _say(f"{folder.path} held another experiment. It is kept as {kept.name}, with its runs.")

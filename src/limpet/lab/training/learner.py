@@ -1,8 +1,8 @@
 """A network with its optimizer and its methods: training on a task, and consolidating it."""
 
-import time
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ import limpet
 from limpet.errors import ExtensionError
 from limpet.lab.benchmarks.examples import Batch
 from limpet.lab.benchmarks.heads import mean_loss
-from limpet.lab.methods import Method
+from limpet.lab.methods import METHODS, Method
 from limpet.lab.methods.divergence import require_finite
 from limpet.lab.methods.lesson import Lesson
 from limpet.lab.methods.options import declared_options, read_options
@@ -20,8 +20,7 @@ from limpet.lab.methods.recipes import find_recipe
 from limpet.lab.settings import Settings
 from limpet.lab.training.optimizers import OPTIMIZERS, SCHEDULES, Optimizer
 from limpet.lab.training.rotation import RotatedOptimizer
-
-_SECONDS_BETWEEN_REPORTS = 0.25
+from limpet.support.headers import nested, part
 
 
 class Learner:
@@ -30,8 +29,8 @@ class Learner:
         recipe = find_recipe(settings.method)
         strengths = recipe.strengths(settings)
         self.methods = [
-            self._started(part, place, strengths.get(name, 0.0))
-            for place, (name, part) in enumerate(recipe.parts.items())
+            self._started(kind, place, strengths.get(name, 0.0))
+            for place, (name, kind) in enumerate(recipe.parts.items())
         ]
         self.replays = any(method.replays for method in self.methods)
         self._parameters: list[Tensor] = [each for each in model.parameters() if each.requires_grad]
@@ -47,32 +46,28 @@ class Learner:
             each.penalty is not None or each.overrides("consolidate") for each in self.methods
         )
 
-    def train(self, lesson: Lesson, report: Callable[[float], None]) -> None:
-        """Learn one task. `report` hears the part that is done, a few times a second."""
-        next_report = time.monotonic() + _SECONDS_BETWEEN_REPORTS
-        for step in self.steps(lesson):
-            if time.monotonic() > next_report:
-                # Weights never recover from a NaN, so when we look does not change the record.
-                require_finite(self._parameters, "weights")
-                report(step / lesson.steps)
-                next_report = time.monotonic() + _SECONDS_BETWEEN_REPORTS
-        require_finite(self._parameters, "weights")
-        for method in self.methods:
-            method.end_task(lesson)
+    @property
+    def is_resumable(self) -> bool:
+        """A user's class may keep state anywhere, so it must define `state_dict` itself."""
+        kinds = map(type, self.methods)
+        return all(kind in METHODS.values() or "state_dict" in vars(kind) for kind in kinds)
 
-    def steps(self, lesson: Lesson) -> Iterator[int]:
-        """Take the task's steps, and give each one's number once it is taken."""
-        settings = self._settings
-        if settings.restart_optimizer:
+    def start_task(self, lesson: Lesson) -> Iterator[Batch]:
+        """Returns the task's batches, one for each step."""
+        if self._settings.restart_optimizer:
             self._optimizer = self._fresh_optimizer()
-        schedule = SCHEDULES[settings.schedule]
-        rate = settings.rate if lesson.index else settings.first_rate or settings.rate
         self._model.train()
         for method in self.methods:
             method.start_task(lesson)
-        for step, batch in enumerate(islice(self._batches(lesson), lesson.steps)):
-            self._step(lesson, batch, rate * schedule(step / lesson.steps))
-            yield step
+        return islice(self._batches(lesson), lesson.steps)
+
+    def require_finite(self) -> None:
+        require_finite(self._parameters, "weights")
+
+    def end_task(self, lesson: Lesson) -> None:
+        self.require_finite()
+        for method in self.methods:
+            method.end_task(lesson)
 
     def consolidate(self, lesson: Lesson) -> None:
         for method in self.methods:
@@ -84,19 +79,40 @@ class Learner:
             for each in self.methods
         )
 
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = self._tensors(optimizer=True)
+        for place, method in enumerate(self.methods):
+            state |= nested(f"method {place}", method.state_dict())
+        return state | nested("penalty", {} if self.penalty is None else self.penalty.state_dict())
+
+    def load_state_dict(self, state: Mapping[str, Any], *, optimizer: bool = True) -> None:
+        for name, tensor in self._tensors(optimizer=optimizer).items():
+            tensor.detach().copy_(state[name])
+        device = self._parameters[0].device
+        for place, method in enumerate(self.methods):
+            own = part(f"method {place}", state)
+            method.load_state_dict({key: value.to(device, copy=True) for key, value in own.items()})
+        if self.penalty is not None:
+            self.penalty.load_state_dict(part("penalty", state))
+
+    def _tensors(self, *, optimizer: bool) -> dict[str, Tensor]:
+        model = chain(self._model.named_parameters(), self._model.named_buffers())
+        moments = enumerate(self._optimizer.state() if optimizer else ())
+        return nested("model", dict(model)) | {f"optimizer/{i}": each for i, each in moments}
+
     def _fresh_optimizer(self) -> Optimizer | RotatedOptimizer:
         if self.methods[-1].rotates and self.penalty is not None:
             trained = {n: each for n, each in self._model.named_parameters() if each.requires_grad}
             return RotatedOptimizer(trained, self.penalty.terms(), self._settings)
         return OPTIMIZERS[self._settings.optimizer](self._parameters, self._settings)
 
-    def _started(self, part: type[Method], place: int, strength: float) -> Method:
-        settings, method = self._settings, part()
+    def _started(self, kind: type[Method], place: int, strength: float) -> Method:
+        settings, method = self._settings, kind()
         method.model, method.settings, method.strength = self._model, settings, strength
-        method.options = read_options(declared_options(part), dict(settings.options or ()))
+        method.options = read_options(declared_options(kind), dict(settings.options or ()))
         method.optimizer = lambda: self._optimizer.as_torch()
         # A stream each, so that a method draws the same with a penalty beside it as without.
-        stream = 2 if part.overrides("estimator") else 3 + place
+        stream = 2 if kind.overrides("estimator") else 3 + place
         method.generator = torch.Generator().manual_seed(settings.seed + stream)
         if (estimator := method.estimator()) is not None:
             method.penalty = limpet.Penalty(
@@ -129,7 +145,7 @@ class Learner:
                 )
             yield inputs, labels
 
-    def _step(self, lesson: Lesson, batch: Batch, rate: float) -> None:
+    def step(self, lesson: Lesson, batch: Batch, steps_done: int) -> None:
         settings, (inputs, labels) = self._settings, batch
         outputs = self._model(inputs)
         loss = mean_loss(outputs, labels, lesson.heads, settings.label_smoothing)
@@ -149,7 +165,8 @@ class Learner:
                     penalty.precondition(settings.damping)
         if settings.clip_norm is not None:
             nn.utils.clip_grad_norm_(self._parameters, settings.clip_norm)
-        self._optimizer.step(rate)
+        rate = settings.rate if lesson.index else settings.first_rate or settings.rate
+        self._optimizer.step(rate * SCHEDULES[settings.schedule](steps_done / lesson.steps))
         for method in self.methods:
             method.after_step()
 

@@ -41,6 +41,10 @@ class Optimizer(ABC):
         for parameter in self.parameters:
             parameter.grad = None
 
+    def state(self) -> list[Tensor]:
+        """The tensors that a step updates in place, besides the parameters."""
+        return self._momenta
+
     @abstractmethod
     def _update(self, gradients: list[Tensor], rate: float) -> None: ...
 
@@ -57,6 +61,10 @@ class Adam(Optimizer):
         self._direction = self._momenta
         if settings.direction_decay is not None:
             self._direction = [torch.zeros_like(parameter) for parameter in parameters]
+
+    def state(self) -> list[Tensor]:
+        direction = [] if self._direction is self._momenta else self._direction
+        return [*self._momenta, *self._squares, *self._steps, *direction]
 
     def _update(self, gradients: list[Tensor], rate: float) -> None:
         if (decay := self._settings.direction_decay) is not None:

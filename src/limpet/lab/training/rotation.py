@@ -64,5 +64,8 @@ class RotatedOptimizer:
         for layer in self._layers:
             layer.move_weights()
 
+    def state(self) -> list[Tensor]:
+        return self._inner.state()
+
     def as_torch(self) -> torch.optim.Optimizer:
         return self._inner.as_torch()
