@@ -11,9 +11,22 @@ import pytest
 import torch
 
 import limpet
+import limpet.extend
 from tests.helpers import batches, data, mlp, shake, value
 
 ROOT = Path(__file__).parent.parent
+PUBLIC = {name: module for module in (limpet.extend, limpet) for name in module.__all__}
+# Every other page's `python` blocks run here, in order, as one script. `py` blocks never run.
+RUN_OTHERWISE = {
+    *("extending-the-lab", "own-data", "sweeps"),  # tests/lab
+    *("other-libraries", "sharding", "unusual-models"),
+    *("tutorial-fine-tuning", "tutorial-tasks"),
+}
+PAGES = [
+    f"docs/{page.name}"
+    for page in sorted(ROOT.glob("docs/*.md"))
+    if "```python" in page.read_text("utf-8") and page.stem not in RUN_OTHERWISE
+]
 
 
 def run_page(page, names, which=slice(None)):
@@ -54,9 +67,7 @@ def test_the_readmes_loop(tmp_path, monkeypatch):
     assert value(penalty) > 0
 
 
-@pytest.mark.parametrize(
-    "page", ["docs/recipes.md", "docs/extending.md", "docs/trainers.md", "docs/lab.md"]
-)
+@pytest.mark.parametrize("page", PAGES)
 def test_a_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page(page, {})
@@ -107,22 +118,14 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
 
 
-@pytest.mark.parametrize("name", sorted(set(limpet.__all__) - {"Estimator"}))
-def test_a_docstring(name):
-    names = {"limpet": limpet, "torch": torch}
-    example = doctest.DocTestParser().get_doctest(
-        getattr(limpet, name).__doc__, names, name, None, 0
-    )
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_docstring_has_an_example_that_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    member = getattr(PUBLIC[name], name)
+    names = {"limpet": limpet, "torch": torch, name: member}
+    example = doctest.DocTestParser().get_doctest(member.__doc__, names, name, None, 0)
     failed, attempted = doctest.DocTestRunner().run(example)
     assert (failed, attempted > 0) == (0, True)
-
-
-@pytest.mark.parametrize("name", limpet.extend.__all__)
-def test_a_docstring_for_extenders(name):
-    names = {"limpet": limpet, "torch": torch, name: (member := getattr(limpet.extend, name))}
-    assert not member.__doc__.startswith(f"{name}(")  # what a dataclass makes up
-    example = doctest.DocTestParser().get_doctest(member.__doc__, names, name, None, 0)
-    assert doctest.DocTestRunner().run(example).failed == 0
 
 
 def test_importing_is_lazy_and_the_library_needs_no_lab_package():

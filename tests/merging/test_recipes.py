@@ -7,14 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import limpet
-from tests.test_docs import ROOT, run_page
-
-
-def test_the_page_on_merging_ends_with_fresh_statistics(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = run_page("docs/merging.md", {})
-    base = names["base"]
-    torch.testing.assert_close(base[1].running_mean, base[0](names["mixed"]).mean(0))
+from tests.test_docs import ROOT
 
 
 def test_new_classes_on_a_frozen_backbone_give_joint_least_squares():

@@ -26,7 +26,14 @@ _FORWARD_REMEDY = (
 
 @dataclass(frozen=True)
 class Prediction:
-    """What the model said about a batch."""
+    """A model's outputs for one batch, with the targets and masks that go with them.
+
+    Example:
+        >>> logits, labels = torch.zeros(3, 2), torch.tensor([0, 1, 1])
+        >>> prediction = Prediction(logits, labels, mask=torch.tensor([1, 1, 0]))
+        >>> limpet.Categorical().bind(prediction).loss()  # 2 log 2
+        tensor(1.3863)
+    """
 
     outputs: Tensor
     targets: Tensor | None = None

@@ -10,7 +10,20 @@ from limpet.terms.curvature import Curvature
 
 
 class Estimator(ABC):
-    """A recipe for measuring curvature. It holds no state, so penalties can share one."""
+    """A recipe for measuring curvature. It holds no state, so penalties can share one.
+
+    Example:
+        >>> class Magnitude(limpet.Estimator):
+        ...     def estimate(self, task):
+        ...         sizes = {name: p.detach().abs() for name, p in task.parameters.items()}
+        ...         return limpet.extend.Curvature.of_diagonals(sizes)
+        ...     def describe(self):
+        ...         return "each weight's absolute value"
+        >>> model = torch.nn.Linear(4, 3)
+        >>> found = limpet.importance(model, [torch.randn(8, 4)], estimator=Magnitude())
+        >>> torch.equal(found["weight"], model.weight.abs())
+        True
+    """
 
     @abstractmethod
     def estimate(self, task: Task) -> Curvature:

@@ -26,6 +26,17 @@ class ExampleGradients:
 
     Iterating gives a dictionary for each backward vector. It maps the name of each parameter that
     these examples use to a tensor (examples, *shape) of at least float32, which is yours to change.
+
+    Example:
+        >>> class Inspect(limpet.Estimator):
+        ...     def estimate(self, task):
+        ...         for chunk in limpet.extend.example_gradients(task, "sample"):
+        ...             print(chunk.examples, [tuple(each["weight"].shape) for each in chunk])
+        ...         return limpet.Identity().estimate(task)
+        ...     def describe(self):
+        ...         return "the identity"
+        >>> _ = limpet.importance(torch.nn.Linear(4, 3), [torch.randn(1, 4)], estimator=Inspect())
+        1 [(1, 3, 4)]
     """
 
     examples: int

@@ -17,6 +17,12 @@ class Distribution(ABC):
     A *position* is one thing predicted for an example: a token, a pixel or an output. Vectors have
     the outputs' shape, are at least float32, and are zero at positions that do not count. A
     position's weight multiplies its curvature, so vectors carry the weight's square root.
+
+    Example:
+        >>> coin = limpet.Categorical().bind(limpet.extend.Prediction(torch.zeros(1, 2)))
+        >>> sum(vector.T @ vector for vector in coin.exact())  # diag(p) − p pᵀ
+        tensor([[ 0.2500, -0.2500],
+                [-0.2500,  0.2500]])
     """
 
     prediction: Prediction
@@ -89,7 +95,17 @@ class Distribution(ABC):
 
 
 class Likelihood(ABC):
-    """Turns a model's outputs into a distribution."""
+    """Turns a model's outputs into a distribution.
+
+    Example:
+        >>> class Tempered(Likelihood):
+        ...     def bind(self, prediction):
+        ...         halved = limpet.extend.Prediction(prediction.outputs / 2, prediction.targets)
+        ...         return limpet.Categorical().bind(halved)
+        >>> prediction = limpet.extend.Prediction(torch.tensor([[1.0, 3.0]]), torch.tensor([1]))
+        >>> Tempered().bind(prediction).loss()  # log(1 + 1/e)
+        tensor(0.3133)
+    """
 
     @abstractmethod
     def bind(self, prediction: Prediction) -> Distribution:

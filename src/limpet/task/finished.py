@@ -30,7 +30,18 @@ _UNDECLARED = Categorical()
 
 @dataclass
 class Task:
-    """What an estimator measures: `parameters` by name, and the `model` on `batches()`."""
+    """What an estimator measures: `parameters` by name, and the `model` on `batches()`.
+
+    Example:
+        >>> class Inspect(limpet.Estimator):
+        ...     def estimate(self, task):
+        ...         print(list(task.parameters), sum(count for _, count in task.batches()))
+        ...         return limpet.Identity().estimate(task)
+        ...     def describe(self):
+        ...         return "the identity"
+        >>> _ = limpet.importance(torch.nn.Linear(4, 3), [torch.randn(8, 4)], estimator=Inspect())
+        ['weight', 'bias'] 8
+    """
 
     model: nn.Module
     parameters: dict[str, Tensor]
