@@ -1,0 +1,126 @@
+"""The ways to fine-tune, and to change an adapter afterwards. Each leaves a plain LoRA adapter."""
+
+import tempfile
+import time
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+
+import peft
+import torch
+import transformers
+from corpora import Corpora, Row, shuffled
+
+MODELS = {
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "distilgpt2": "distilbert/distilgpt2",
+}
+BATCH, RATE = 4, 1e-3
+LORA = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+
+
+@dataclass
+class Setting:
+    model: str
+    task: str
+    steps: int
+    seed: int
+    data: Path
+
+    @cached_property
+    def corpora(self) -> Corpora:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(MODELS[self.model])
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        return Corpora(self.data, tokenizer)
+
+    @property
+    def collate(self):
+        return transformers.DataCollatorForSeq2Seq(self.corpora.tokenizer)
+
+    def base(self):
+        # The same function as GPT-2's own, in one kernel.
+        fused = {"activation_function": "gelu_pytorch_tanh"} if self.model == "distilgpt2" else {}
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        return load(MODELS[self.model], dtype=torch.bfloat16, **fused)
+
+    def tuned(self, folder: Path):
+        return peft.PeftModel.from_pretrained(self.base(), folder).eval()
+
+    def examples(self) -> list[Row]:
+        return shuffled(self.corpora.task(self.task, "train"), self.seed)[: self.steps * BATCH]
+
+
+class Clock(transformers.TrainerCallback):
+    """The processor's time when the first step began, and when the last one ended."""
+
+    def __init__(self):
+        self.first = self.last = None
+
+    def on_step_begin(self, *args, **kwargs):
+        self.first = self.first or time.process_time()
+
+    def on_step_end(self, *args, **kwargs):
+        self.last = time.process_time()
+
+
+def train(setting: Setting, way: dict, folder: Path) -> dict:
+    """`mix` is the number of general examples that join each new one."""
+    model, rows, mix = setting.base(), setting.examples(), way.get("mix", 0)
+    rows += setting.corpora.general()[: round(mix * len(rows))] if mix else []
+    transformers.set_seed(setting.seed)
+    model = peft.get_peft_model(model, peft.LoraConfig(**LORA))
+    kind, options, clock = transformers.Trainer, {}, Clock()
+    if "max_drift" in way:
+        from limpet.integrations.transformers import PenaltyTrainer
+
+        kind, options = PenaltyTrainer, {"max_drift": way["max_drift"]}
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments = transformers.TrainingArguments(
+            scratch,
+            max_steps=setting.steps,
+            learning_rate=way.get("rate", RATE),
+            warmup_steps=4,
+            per_device_train_batch_size=round(BATCH * (1 + mix)),
+            save_strategy="no",
+            logging_strategy="no",
+            disable_tqdm=True,
+            dataloader_pin_memory=False,
+            seed=setting.seed,
+        )
+        start = time.process_time()
+        trainer = kind(
+            model,
+            arguments,
+            train_dataset=rows,
+            data_collator=setting.collate,
+            processing_class=setting.corpora.tokenizer,
+            callbacks=[clock],
+            **options,
+        )
+        trainer.train()
+        marks = pairwise([start, clock.first, clock.last, time.process_time()])
+    model.save_pretrained(folder)
+    seconds = dict(zip(("setup", "steps", "end"), (b - a for a, b in marks), strict=True))
+    return {"seconds": seconds} | (reported(trainer.report()) if "max_drift" in way else {})
+
+
+def reported(report) -> dict:
+    """What limpet says of a run, to set beside what the judge finds."""
+    names = ("drift", "error", "multiplier")
+    kinds = {name: {n: getattr(kind, n) for n in names} for name, kind in report.kinds.items()}
+    return {"reported": kinds, "notes": list(report.notes)}
+
+
+def scale(setting: Setting, model, factor: float) -> dict:
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data *= factor
+    return {}
+
+
+# Each changes the adapter that the rest of the way has trained, and returns more of the record.
+AFTERWARDS = {"scale": scale}
+# A tag changes nothing, and tells runs of different versions of the code apart.
+NAMES = ("rate", "mix", "max_drift", *AFTERWARDS, "tag")
