@@ -63,14 +63,13 @@ class Corpora:
         judged = shuffled(self._instructions()[:200])
         return [self.prompt(request) for request, _ in half(judged, split)]
 
-    def general(self) -> list[Row]:
-        """What people mix in: Wikipedia and everyday chats, in turn."""
-        texts = self._pieces([self._text("wikitext-2/valid.txt")[500_000:700_000]])
-        if not self.tokenizer.chat_template:
-            return texts
-        chats = [self.chat(*pair) for pair in self._instructions()[200:]]
-        chats = shuffled(row for row in chats if len(row["input_ids"]) <= 160)
-        return [row for i, text in enumerate(texts) for row in (text, chats[i % len(chats)])]
+    def general(self, chats: bool) -> list[Row]:
+        """What people mix in: Wikipedia, or everyday chats that are cut at 96 tokens."""
+        if not chats:
+            return self._pieces([self._text("wikitext-2/valid.txt")[500_000:700_000]])
+        rows = [self.chat(*pair) for pair in self._instructions()[200:]]
+        rows = [{name: values[:96] for name, values in row.items()} for row in rows]
+        return shuffled(row for row in rows if row["labels"][-1] != -100)
 
     def lambada(self, split: str) -> list[dict]:
         return shuffled(half(self._rows("lambada/lambada_openai.jsonl"), split))

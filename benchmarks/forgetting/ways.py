@@ -4,13 +4,16 @@ import tempfile
 import time
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import cycle, islice, pairwise
 from pathlib import Path
 
 import peft
 import torch
 import transformers
 from corpora import Corpora, Row, shuffled
+from peft.tuners.lora.config import CordaConfig
+from peft.tuners.lora.corda import preprocess_corda
+from peft.tuners.lora.intruders import reduce_intruder_dimension
 
 MODELS = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -68,9 +71,15 @@ class Clock(transformers.TrainerCallback):
 def train(setting: Setting, way: dict, folder: Path) -> dict:
     """`mix` is the number of general examples that join each new one."""
     model, rows, mix = setting.base(), setting.examples(), way.get("mix", 0)
-    rows += setting.corpora.general()[: round(mix * len(rows))] if mix else []
+    if mix:
+        general = setting.corpora.general(chats=setting.task != "licences")
+        rows += islice(cycle(general), round(mix * len(rows)))
     transformers.set_seed(setting.seed)
-    model = peft.get_peft_model(model, peft.LoraConfig(**LORA))
+    saving = {}
+    if "corda" in way:
+        model, saving = corda(setting, model, int(way["corda"]), folder)
+    else:
+        model = peft.get_peft_model(model, peft.LoraConfig(**LORA))
     kind, options, clock = transformers.Trainer, {}, Clock()
     if "max_drift" in way:
         from limpet.integrations.transformers import PenaltyTrainer
@@ -101,9 +110,32 @@ def train(setting: Setting, way: dict, folder: Path) -> dict:
         )
         trainer.train()
         marks = pairwise([start, clock.first, clock.last, time.process_time()])
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, **saving)
     seconds = dict(zip(("setup", "steps", "end"), (b - a for a, b in marks), strict=True))
     return {"seconds": seconds} | (reported(trainer.report()) if "max_drift" in way else {})
+
+
+def corda(setting: Setting, model, texts: int, folder: Path):
+    """CorDA's knowledge-preserving mode, and the arguments that save it as a plain adapter."""
+    pieces, chats = (setting.corpora.general(chats) for chats in (False, True))
+    rows = pieces[: texts // 2] + chats[: texts // 2]
+
+    def run_model():
+        for row in rows:
+            model.base_model(torch.tensor([row["input_ids"]]))
+
+    cache = str(folder.parent / f"{setting.model}-corda{texts}.pt")
+    options = CordaConfig(corda_method="kpm", cache_file=cache)
+    layers = r".*_proj|.*\.c_(attn|fc)"
+    config = peft.LoraConfig(
+        **LORA | {"target_modules": layers}, init_lora_weights="corda", corda_config=options
+    )
+    preprocess_corda(model, config, run_model)
+    model = peft.get_peft_model(model, config)
+    model.peft_config["default"].init_lora_weights = True
+    model.save_pretrained(folder / "initial")
+    model.peft_config["default"].init_lora_weights = "corda"
+    return model, {"path_initial_model_for_weight_conversion": str(folder / "initial")}
 
 
 def reported(report) -> dict:
@@ -120,7 +152,16 @@ def scale(setting: Setting, model, factor: float) -> dict:
     return {}
 
 
+def intruder(setting: Setting, model, kept: float) -> dict:
+    """PEFT's `reduce_intruder_dimension`, which keeps that share of each intruder dimension."""
+    reduce_intruder_dimension(model, "default", "new", mitigation_lambda=kept, logging_sink=None)
+    peft.set_peft_model_state_dict(model, peft.get_peft_model_state_dict(model, adapter_name="new"))
+    model.set_adapter("default")
+    model.delete_adapter("new")
+    return {}
+
+
 # Each changes the adapter that the rest of the way has trained, and returns more of the record.
-AFTERWARDS = {"scale": scale}
+AFTERWARDS = {"scale": scale, "intruder": intruder}
 # A tag changes nothing, and tells runs of different versions of the code apart.
-NAMES = ("rate", "mix", "max_drift", *AFTERWARDS, "tag")
+NAMES = ("rate", "mix", "corda", "max_drift", *AFTERWARDS, "tag")
