@@ -6,7 +6,17 @@ from torch import distributed, nn
 
 import limpet
 from tests import reference
-from tests.helpers import ESTIMATORS, Net, assert_same, batches, coin, data, mlp, trained_optimizer
+from tests.helpers import (
+    ESTIMATORS,
+    Net,
+    assert_same,
+    batches,
+    coin,
+    data,
+    mlp,
+    shake,
+    trained_optimizer,
+)
 from tests.processes import in_two_processes
 
 CUTS = {"uneven": 3, "first empty": 0, "second empty": 11}
@@ -96,6 +106,25 @@ def drawn_examples(rank, group):
     return torch.tensor(draws)
 
 
+def gradients_under_ddp(rank):
+    """Each process consolidates its own half with no group, before the model is wrapped."""
+    model, x, y, _ = whole_task()
+    own, whole, lone = (limpet.Penalty(model, ESTIMATORS["exact"], strength=2.0) for _ in range(3))
+    own.consolidate([x[:10].chunk(2)[rank]])
+    whole.consolidate([x[:10]])
+    if rank == 0:
+        lone.consolidate([x])
+    wrapped, found = nn.parallel.DistributedDataParallel(shake(model)), {}
+    for name, penalty in {"own": own, "whole": whole}.items():
+        model.zero_grad()
+        nn.functional.cross_entropy(wrapped(x[rank::2]), y[rank::2]).backward()
+        penalty.backward()
+        found[name] = {key: p.grad.clone() for key, p in model.named_parameters()}
+    own.precondition(0.01)
+    found["preconditioned"] = {key: p.grad for key, p in model.named_parameters()}
+    return found | {"lone": failure(lone.backward)}
+
+
 def every_case(rank):
     group = distributed.group.WORLD
     results = {"failures": failures(rank, group)}  # first, for the group must outlive them
@@ -114,6 +143,7 @@ def every_case(rank):
     results["batched"] = limpet.importance(
         model, [(x[4:], y[4:]) if rank else (x[:4], y[:4])], ESTIMATORS["batched"], group=group
     )
+    results["ddp"] = gradients_under_ddp(rank)
     if rank == 0:  # it would hang if it spoke to the other
         results["alone"] = limpet.importance(model, [(x, y)])
     return results
@@ -190,6 +220,14 @@ def test_a_failure_reaches_every_process_and_changes_no_penalty(results, case, f
         message, tasks = result["failures"][case]
         assert expected in message
         assert tasks == 0
+
+
+def test_replicas_get_equal_gradients_without_a_group(results):
+    first, second = (result["ddp"] for result in results)
+    assert_same(first["own"], first["whole"])
+    for name in ("own", "preconditioned"):
+        torch.testing.assert_close(first[name], second[name], rtol=0, atol=0)
+    assert all("differ in the number of tasks" in each["lone"] for each in (first, second))
 
 
 def test_something_that_is_no_group():

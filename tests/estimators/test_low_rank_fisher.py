@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from collections import Counter
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from limpet.extend import check_estimator
 from limpet.gradients import kronecker_sums
 from limpet.integrations.peft import lora_adapters
 from tests import zoo
-from tests.helpers import assert_same, data, mlp, shake, treatments, value
+from tests.helpers import Net, assert_same, data, mlp, shake, treatments, value
 from tests.integrations.test_peft import adapted, gradients, language_model, train_a_little
 from tests.processes import in_two_processes
 
@@ -85,6 +86,47 @@ def test_a_sketch_of_fewer_vectors_than_the_rank_is_exact():
     x = wide_inputs(3).double()
     padded = F.pad(x, (0, 1), value=1)
     torch.testing.assert_close(held_input_factor(x, 4), padded.T @ padded / 3)
+
+
+def test_a_sketch_finds_a_direction_that_is_orthogonal_to_all_before_it():
+    x = wide_inputs()
+    x[:700, 300:], x[700:, :300] = 0, 0
+    assert_near_the_cut(held_input_factor(x, 8, bias=False), x, 8)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_wide_layer_whose_gradients_are_mostly_zero(seed):
+    """As in a classifier that reads the first token: float32 `eigh` fails on such rows."""
+    torch.manual_seed(seed)
+    layers = {"table": nn.Embedding(24, 8), "wide": nn.Linear(8, 600), "head": nn.Linear(600, 2)}
+    model = Net(lambda m, x: m.head(m.wide(m.table(x))[:, 0].tanh()), **layers)
+    loader = list(torch.randint(24, (3, 8, 14)))
+    low, dense = (limpet.Penalty(model, KroneckerFisher(rank=r), strength=1.0) for r in (32, None))
+    for penalty in (low, dense):
+        penalty.consolidate(loader)
+    shake(model)
+    assert low.shares() == pytest.approx(dense.shares(), rel=1e-3, abs=1e-4)  # G has rank 24
+
+
+class Counted(TorchDispatchMode):
+    """The operations that compute something, by name."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = Counter()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.calls[function.overloadpacket.__name__] += not function.is_view
+        return function(*args, **kwargs or {})
+
+
+def test_the_eigendecompositions_do_not_grow_with_the_data():
+    counts = []
+    for examples in (300, 900):
+        with Counted() as counted:
+            held_input_factor(wide_inputs(examples), 4)
+        counts.append(counted.calls["_linalg_eigh"])
+    assert counts == [2, 2]  # one for each side
 
 
 def sketch_of_a_shard(rank):

@@ -2,6 +2,7 @@
 
 import weakref
 
+import pytest
 import torch
 import transformers
 from torch import nn
@@ -49,3 +50,10 @@ def test_activation_checkpointing_stays_in_force():
     plain = peak(model, batch)
     model.gradient_checkpointing_enable()
     assert peak(model, batch) < plain / 4
+
+
+def test_a_transformers_without_its_checkpointing_layer_is_refused(monkeypatch):
+    model = transformers.pytorch_utils.Conv1D(2, 2)
+    monkeypatch.setattr("transformers.GradientCheckpointingLayer", None)
+    with pytest.raises(limpet.errors.UnsupportedError, match="GradientCheckpointingLayer"):
+        limpet.importance(model, [torch.ones(1, 2)])

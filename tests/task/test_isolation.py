@@ -247,3 +247,16 @@ def test_a_frozen_float8_parameter():
     model = Net(lambda m, x: m.w(x * m.gain.to(x.dtype)), w=times())
     model.gain = nn.Parameter(torch.tensor([2.0]).to(torch.float8_e4m3fn), requires_grad=False)
     assert gaussian_fisher(model, [torch.ones(2, 1)], "w.weight") == pytest.approx(4)
+
+
+@pytest.mark.parametrize("name", ["exact", "batched", "kronecker", "eigenvector"])
+def test_a_model_that_runs_only_under_its_own_autocast(name):
+    """A bfloat16 layer and a float32 one, with `forward` wrapped as Accelerate wraps it."""
+    plain, loader = mlp(dtype=torch.float32), [data(20, dtype=torch.float32)]
+    model = copy.deepcopy(plain)
+    model[0].bfloat16()
+    forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
+    model.forward = lambda x: forward(x).float()
+    seeded = {"generator": torch.Generator()}
+    found = limpet.importance(model, loader, ESTIMATORS[name], **copy.deepcopy(seeded))
+    assert_same(found, limpet.importance(plain, loader, ESTIMATORS[name], **seeded), 0.1)

@@ -96,6 +96,19 @@ def test_forces_with_a_graph_only_in_training(outputs, expected, labels):
     assert gaussian_fisher(model, loader, "w.weight") == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(
+    "child", [nn.Sequential(), nn.Linear(1, 1), nn.Dropout(), nn.BatchNorm1d(1), nn.ModuleList()]
+)
+def test_forces_whose_graph_follows_a_child_modules_flag(child):
+    def forward(model, x):
+        model.training = model.child.training
+        return energy_and_force(model, model.norm(x))
+
+    model = Net(forward, w=times(), child=child, norm=nn.BatchNorm1d(1, eps=1e-12))
+    assert gaussian_fisher(model, [column(2, 2, -2)], "w.weight") == pytest.approx(8)
+    assert not any(module._forward_pre_hooks for module in model.modules())
+
+
 def test_forces_under_noise_are_named():
     def noisy(model, x):
         return energy_and_force(model, x + torch.randn_like(x) if model.training else x)[:, 1:]

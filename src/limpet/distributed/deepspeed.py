@@ -7,6 +7,7 @@ import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 from weakref import WeakSet
 
@@ -16,14 +17,24 @@ from torch import nn
 from limpet.errors import UnsupportedError
 
 _IN_THE_LOSS = "Add `penalty()` to the loss instead."
+_ATTRIBUTES = ("_hp_mapping", "get_full_hp_param")
 _optimizers: WeakSet[Any] = WeakSet()
 
 
 def partitioned(model: nn.Module) -> list[Any]:
     """The parameters that a living DeepSpeed optimizer steps in slices."""
-    if "deepspeed" not in sys.modules:
+    deepspeed = sys.modules.get("deepspeed")
+    if deepspeed is None or not deepspeed.comm.is_initialized():
         return []
-    mapped = [parameter for parameter in model.parameters() if hasattr(parameter, "_hp_mapping")]
+    mapped = [p for p in model.parameters() if any(hasattr(p, name) for name in _ATTRIBUTES)]
+    # DeepSpeed's public accessor shows whether the name is still in use.
+    probe = SimpleNamespace(_hp_mapping=None, get_full_hp_param=lambda: True)
+    is_in_use = deepspeed.utils.safe_get_full_fp32_param(probe)
+    if not (is_in_use and all(hasattr(parameter, "_hp_mapping") for parameter in mapped)):
+        raise UnsupportedError(
+            "This version of DeepSpeed no longer links parameters to their partitions by "
+            "`_hp_mapping`, so limpet cannot reach them. Install deepspeed 0.20, or upgrade limpet."
+        )
     return mapped if any(parameter._hp_mapping for parameter in mapped) else []
 
 

@@ -79,11 +79,12 @@ class Shard:
 
 def local(tensor: Tensor) -> Tensor:
     """What this process holds of a tensor, in the same memory."""
-    return getattr(tensor, "_local_tensor", tensor)
+    return tensor._local_tensor if is_spread(tensor) else tensor  # type: ignore[attr-defined]
 
 
 def is_spread(tensor: Tensor) -> bool:
-    return hasattr(tensor, "_local_tensor")
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and no DTensor without
+    return module is not None and isinstance(tensor, module.DTensor)
 
 
 def spread_like(parameter: Any, part: Tensor) -> Tensor:

@@ -90,8 +90,8 @@ class Processes:
                     store.add(key(self.rank), -1)
                     raise ProcessError(
                         f"Process 0 has waited {PATIENCE:g} seconds for process {rank} to call "
-                        f"`{call}`. The model is sharded, so every process must call it, and not "
-                        "only the first."
+                        f"`{call}`. The model is on several processes, so every process must call "
+                        "it, and not only the first."
                     )
                 time.sleep(0.005)
 
@@ -135,15 +135,21 @@ class Processes:
             for key, total in totals.items()
         }
 
-    def require_same(self, values: Mapping[str, Any], remedy: str) -> None:
+    def difference(self, values: Mapping[str, Any]) -> str | None:
+        """A sentence that names the first value in which the processes differ, if there is one."""
         if self.size == 1:
-            return
+            return None
         own = {k: _checksum(v) if isinstance(v, Tensor) else v for k, v in values.items()}
         first, *others = self.gather(own)
         for rank, other in enumerate(others, start=1):
             for key in first | other:
                 if first.get(key) != other.get(key):
-                    raise MismatchError(f"Processes 0 and {rank} differ in {key}. {remedy}")
+                    return f"Processes 0 and {rank} differ in {key}."
+        return None
+
+    def require_same(self, values: Mapping[str, Any], remedy: str) -> None:
+        if difference := self.difference(values):
+            raise MismatchError(f"{difference} {remedy}")
 
     @cached_property
     def _device(self) -> torch.device:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from limpet.errors import UnsupportedError
 
@@ -31,7 +32,7 @@ def _operation(kind: type) -> str:
 
 def is_custom(node: Node) -> bool:
     """Whether the node is a function from outside PyTorch, whose backward may do anything."""
-    return hasattr(node, "_forward_cls") or type(node).__name__ == "CppFunction"
+    return isinstance(node, BackwardCFunction) or type(node).__name__ == "CppFunction"
 
 
 def output_shape(node: Node, output: int = 0) -> Shape:
@@ -78,6 +79,11 @@ class Graph:
     @cached_property
     def custom(self) -> list[Node]:
         return list(filter(is_custom, self.nodes))
+
+    @property
+    def python_functions(self) -> set[type]:
+        in_python: list[Node] = [n for n in self.custom if isinstance(n, BackwardCFunction)]
+        return {node._forward_cls for node in in_python}
 
     @cached_property
     def has_float16(self) -> bool:

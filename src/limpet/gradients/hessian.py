@@ -63,7 +63,7 @@ class Hessian:
             for batch, size in task.batches():
                 run = self._runs.run(batch)
                 loss += _add_run(run, task.parameters, scaled, total)
-                functions = {n._forward_cls for n in run.graph.custom if hasattr(n, "_forward_cls")}
+                functions = run.graph.python_functions
                 del run
                 self._check(functions - self._checked, batch)
                 examples += size

@@ -9,6 +9,7 @@ _BAND = 192
 # Up to this width the whole sum takes about the memory of a sketch, and less time.
 NARROW_SIDE = 512
 _LEAST_SKETCH = 64
+_ITERATIONS = 2
 
 
 class OuterProducts:
@@ -50,14 +51,18 @@ class OuterProducts:
 class Sketch:
     """The sum's exact diagonal, and a few rows R whose `Rᵀ R` is the sum's leading part.
 
-    It is an incremental singular value decomposition of the vectors, each entry scaled by the
-    diagonal so far. Rows are only ever projected, so `Rᵀ R` never exceeds the sum.
+    R and the new vectors are stacked, and projected on their leading left singular vectors, with
+    each entry scaled by the diagonal so far. So `Rᵀ R` never exceeds the sum. Subspace iteration
+    finds those vectors in a fixed number of operations, none of which waits for the device.
+
+    Reference: Halko, Martinsson and Tropp, "Finding structure with randomness", 2011.
     """
 
     def __init__(self, rank: int) -> None:
         self._kept = _sketch_rows(rank)
         self._rows: Tensor | None = None
         self._diagonal: Tensor | None = None
+        self._generator: torch.Generator | None = None
 
     def add(self, vectors: Tensor, last: Tensor | None = None) -> None:
         """As in `OuterProducts`."""
@@ -65,14 +70,20 @@ class Sketch:
             vectors = torch.cat([vectors, last.expand(len(vectors), -1)[..., None]], 2)
         squares = vectors.square().sum(1)
         self._diagonal = squares if self._diagonal is None else self._diagonal + squares
-        scale = inverse_root(self._diagonal)[:, None]
-        for piece in vectors.split(2 * self._kept, dim=1):
-            rows = piece.clone() if self._rows is None else torch.cat([self._rows, piece], dim=1)
-            if 2 * rows.shape[1] > 3 * self._kept:  # a few rows do not repay a decomposition
-                unit = rows * scale
-                gram = (unit @ unit.mT).nan_to_num_(0, 0, 0)  # the diagonal will show a NaN
-                rows = torch.linalg.eigh(gram).eigenvectors[..., -self._kept :].mT @ rows
-            self._rows = rows
+        rows = vectors.clone() if self._rows is None else torch.cat([self._rows, vectors], dim=1)
+        if rows.shape[1] > 2 * self._kept:  # fewer rows are not worth a projection
+            rows = self._projected(rows, inverse_root(self._diagonal)[:, None])
+        self._rows = rows
+
+    def _projected(self, rows: Tensor, scale: Tensor) -> Tensor:
+        self._generator = self._generator or torch.Generator(rows.device).manual_seed(0)
+        kept, new = rows[:, : self._kept], rows[:, self._kept :]
+        # Random sums of the new rows bring in directions that are orthogonal to the old ones.
+        mix = rows.new_empty(len(rows), self._kept, new.shape[1])
+        leading = kept.baddbmm(mix.normal_(0, self._kept**-0.5, generator=self._generator), new)
+        for _ in range(_ITERATIONS):
+            leading = torch.linalg.qr(rows @ (leading * scale * scale).mT).Q.mT @ rows
+        return leading
 
     def totals(self) -> dict[str, Tensor]:
         """`diagonal`, as (groups, width), and `columns`, which is Rᵀ."""

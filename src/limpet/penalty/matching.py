@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from limpet.distributed.fsdp import Sharding, local, refuse_other_sharding
+from limpet.distributed.processes import Processes
+from limpet.distributed.replicas import replicas_of
 from limpet.errors import MismatchError
 from limpet.penalty.bases import Bases, changed_base, with_needed_copies
 from limpet.penalty.preconditioning import Preconditioner
@@ -131,6 +133,21 @@ class Matching:
         if self.state.shards and (sharding := Sharding.of(self.model)) is not None:
             return ShardedStep(self.state, self.parameters, sharding)
         return Step(self.state, self.parameters, self.weights)
+
+    @cached_property
+    def unequal_replicas(self) -> Processes | None:
+        """The data-parallel processes if their states differ, as when each measured its own shard.
+
+        The first use after the state has changed is a collective call.
+        """
+        replicas = Processes() if self.state.shards else replicas_of(self.model)
+        replicas.require_all("penalty.consolidate")
+        replicas.require_same(
+            {"the number of tasks": self.state.tasks},
+            "Under DistributedDataParallel, consolidate or load the penalty in every process.",
+        )
+        tensors = (tensor for held in self.state.held for tensor in held.tensors)
+        return replicas if replicas.difference({str(n): t for n, t in enumerate(tensors)}) else None
 
     @cached_property
     def preconditioner(self) -> Preconditioner:

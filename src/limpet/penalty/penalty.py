@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from limpet.data.predictions import Forward
 from limpet.distributed.deepspeed import into_partitions, partitioned
 from limpet.distributed.fsdp import Sharding, at_rest, is_sharded, processes_of, spread_like
 from limpet.distributed.processes import Processes
+from limpet.distributed.replicas import average_gradients
 from limpet.errors import BadValueError, MismatchError, UnsupportedError
 from limpet.estimators.base import Estimator
 from limpet.estimators.diagonal_fisher import DiagonalFisher
@@ -140,16 +140,19 @@ class Penalty:
 
         Call it once for each optimizer step, before clipping. Under loss scaling, call it after
         `scaler.unscale_`, or pass `scaler.get_scale()` as the scale. Under DeepSpeed, call it
-        between `engine.backward` and `engine.step`, and it finds the loss scale itself.
+        between `engine.backward` and `engine.step`, and it finds the loss scale itself. Under
+        DistributedDataParallel every process calls it, and if their penalties differ, it averages.
         """
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.backward)(scale)
         weight = self._strength * check_number("scale", scale)
         matching, adapted = self._looked_over()
+        replicas = matching.unequal_replicas if weight else None
         if weight and matching.state.held:
-            sliced = partitioned(self._model)
-            with into_partitions(sliced) if sliced else nullcontext():
+            with into_partitions(partitioned(self._model)):
                 matching.step.add_to_grads(weight, adapted)
+        if replicas is not None:
+            average_gradients(self._model.parameters(), replicas)
         return None
 
     def precondition(self, damping: Damping) -> None:
@@ -177,7 +180,11 @@ class Penalty:
                 "DeepSpeed keeps a slice of each gradient in each process, and preconditioning "
                 "needs them whole. Use `backward`, or `penalty()`."
             )
-        self._looked_over()[0].preconditioner.apply(damping)
+        matching, _ = self._looked_over()
+        replicas = matching.unequal_replicas
+        matching.preconditioner.apply(damping)
+        if replicas is not None:
+            average_gradients(self._model.parameters(), replicas)
 
     def consolidate(
         self,

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from limpet.support.precision import autocast_off
+
 # With this flag, evaluation mode makes a 4-bit layer of bitsandbytes repack its weight for good.
 _REPACKS = "support_avx512bf16_for_cpu"
 _CONTAINERS = (dict, OrderedDict, list, set)
@@ -21,9 +23,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     devices = {parameter.device for parameter in model.parameters()}
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([d.index for d in devices if d.type == "cuda"]))
-        for kind in {device.type for device in devices}:
-            if torch.amp.is_autocast_available(kind):
-                stack.enter_context(torch.autocast(kind, enabled=False))
+        stack.enter_context(autocast_off({device.type for device in devices}))
         if "torch._dynamo" in sys.modules:  # if not, nothing is compiled, and importing it is slow
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         _enter_evaluation_mode(stack, model)

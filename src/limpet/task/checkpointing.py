@@ -1,5 +1,6 @@
-"""Keeping activation checkpointing in force while a model is measured in evaluation mode."""
+"""Activation checkpointing in evaluation mode, in which models are measured."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial, wraps
@@ -9,6 +10,8 @@ from unittest.mock import patch
 import torch
 from torch import nn
 from torch.utils import checkpoint as checkpoints
+
+from limpet.errors import UnsupportedError
 
 # More than any one operation saves.
 _REMEMBERED = 8
@@ -23,19 +26,32 @@ def checkpoints_in_force(model: nn.Module) -> Iterator[None]:
                 patch.object(checkpoints.CheckpointFunction, "apply", staticmethod(_not_reentrant))
             )
             stack.enter_context(patch.object(checkpoints, "_checkpoint_hook", _readable_twice()))
-        switched_on = [
-            m for m in model.modules() if getattr(m, "gradient_checkpointing", 0) is True
-        ]
-        for module in switched_on:  # Transformers checkpoints only in training mode
-            if _is_a(module, "GradientCheckpointingLayer"):
-                stack.enter_context(patch.object(module, "forward", _checkpointed(module.forward)))
-            if getattr(getattr(module, "config", None), "use_cache", False):
-                stack.enter_context(patch.object(module.config, "use_cache", False))
+        if any(_is_from_transformers(kind) for kind in set(map(type, model.modules()))):
+            _checkpoint_transformers(stack, model)
         yield
 
 
-def _is_a(value: Any, name: str) -> bool:
-    return any(kind.__name__ == name for kind in type(value).__mro__)
+def _is_from_transformers(kind: type) -> bool:
+    return any(base.__module__.startswith("transformers.") for base in kind.__mro__)
+
+
+def _checkpoint_transformers(stack: ExitStack, model: nn.Module) -> None:
+    """Transformers itself checkpoints only in training mode."""
+    transformers = sys.modules["transformers"]
+    layer: Any = getattr(transformers, "GradientCheckpointingLayer", None)
+    if not hasattr(layer, "gradient_checkpointing"):
+        raise UnsupportedError(
+            "This version of Transformers has no `GradientCheckpointingLayer` with a flag "
+            "`gradient_checkpointing`, so limpet cannot keep activation checkpointing on while it "
+            "measures. Install transformers 5, or upgrade limpet."
+        )
+    for module in model.modules():
+        if getattr(module, "gradient_checkpointing", False) is True:
+            if getattr(getattr(module, "config", None), "use_cache", False):
+                stack.enter_context(patch.object(module.config, "use_cache", False))
+            if isinstance(module, layer):
+                forward = _checkpointed(module.forward, transformers.Cache)
+                stack.enter_context(patch.object(module, "forward", forward))
 
 
 def _not_reentrant(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
@@ -44,11 +60,11 @@ def _not_reentrant(function: Callable[..., Any], preserve_rng_state: bool, *args
     )
 
 
-def _checkpointed(forward: Callable[..., Any]) -> Callable[..., Any]:
+def _checkpointed(forward: Callable[..., Any], cache: type) -> Callable[..., Any]:
     @wraps(forward)
     def run(*args: Any, **kwargs: Any) -> Any:
         # A second run would write to a cache of keys and values again.
-        has_cache = any(_is_a(value, "Cache") for value in (*args, *kwargs.values()))
+        has_cache = any(isinstance(value, cache) for value in (*args, *kwargs.values()))
         if has_cache or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         return _not_reentrant(partial(forward, **kwargs), True, *args)
@@ -57,7 +73,7 @@ def _checkpointed(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _readable_twice() -> type:
-    """A checkpoint hands out each tensor once a pass, but a rule reads it before autograd does."""
+    """A checkpoint unpacks each tensor once a pass, but a rule reads it before autograd does."""
 
     @lru_cache(maxsize=_REMEMBERED)
     def remembered(unpack: Callable[[Any], Any], holder: Any, backward_pass: int) -> Any:

@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -68,7 +69,11 @@ def _storage(tensor: Tensor) -> int:
 
 @contextmanager
 def as_in_training(model: nn.Module) -> Iterator[None]:
-    """PyTorch's own layers stay in evaluation mode, and each module gets its attributes back."""
+    """Sets every `training` flag, and afterwards restores each module's attributes.
+
+    PyTorch's own layers and dropout still run in evaluation mode: their flags are off during their
+    own calls only, since a parent module may read them.
+    """
     modules = list(model.modules())
     with kept_attributes(model), _Harmless(model):
         for module in modules:
@@ -78,15 +83,23 @@ def as_in_training(model: nn.Module) -> Iterator[None]:
             if type(module).train is not nn.Module.train and takes_mode(module.train):
                 module.train(True)  # which is where caches are cleared
         for module in modules:
-            module.training = not _is_plain_layer(module)
+            module.training = not isinstance(module, torch.jit.ScriptModule)  # which takes no hook
+            if module.training and _is_plain_layer(module):
+                module.register_forward_pre_hook(partial(_set_training, False), prepend=True)
+                module.register_forward_hook(partial(_set_training, True), always_call=True)
         yield
+
+
+def _set_training(training: bool, module: nn.Module, *_: Any) -> None:
+    module.training = training
 
 
 def _is_plain_layer(module: nn.Module) -> bool:
     """Its training mode means noise or batch statistics, and nothing else."""
     kind = type(module)
     is_norm = isinstance(module, nn.modules.batchnorm._NormBase)
-    return is_norm or kind.__module__.startswith("torch.") or "drop" in kind.__name__.lower()
+    is_builtin = kind.__module__.startswith("torch.") and kind is not nn.Sequential
+    return is_norm or is_builtin or "drop" in kind.__name__.lower()
 
 
 def has_keyed_caches(model: nn.Module) -> bool:
