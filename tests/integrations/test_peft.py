@@ -1,7 +1,9 @@
 import copy
+import warnings
 
 import pytest
 import torch
+import transformers
 from peft import IA3Config, LoraConfig, get_peft_model
 from torch import nn
 
@@ -187,6 +189,69 @@ def test_what_is_no_plain_lora_is_refused(build, message):
     penalty = limpet.Penalty(build(), limpet.Identity(), strength=1.0, adapters=lora_adapters)
     with pytest.raises(ValueError, match=message):
         penalty.consolidate([])
+
+
+def mixture_of_experts():
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=20,
+        hidden_size=8,
+        moe_intermediate_size=4,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        num_experts=3,
+        num_experts_per_tok=2,
+        experts_implementation="eager",
+    )
+    experts = {"target_parameters": ["mlp.experts.down_proj"]}
+    return transformers.Qwen3MoeForCausalLM(config), ["q_proj"], experts, "experts"
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        mixture_of_experts,
+        lambda: (gpt2(), ["c_attn"], {"trainable_token_indices": [1, 2]}, "trainable_tokens"),
+        lambda: (gpt2(), ["c_attn", "lm_head"], {}, "lm_head"),
+    ],
+)
+def test_a_layer_that_is_no_plain_lora_holds_its_own_parameters_and_the_rest_their_base(build):
+    base, targets, options, other = build()
+    model = get_peft_model(base, LoraConfig(r=2, target_modules=targets, **options)).eval()
+    ids, fisher = torch.randint(5, (4, 6)), limpet.DiagonalFisher("empirical")
+    batch = {"input_ids": ids, "labels": ids}
+    penalty = limpet.Penalty(model, fisher, strength=1.0, adapters=lora_adapters)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        penalty.consolidate([batch])
+    assert not any("adapters=" in str(each.message) for each in caught)
+
+    found = penalty.importance()
+    own = {name for name, p in model.named_parameters() if p.requires_grad and other in name}
+    assert own
+    assert own < found.keys()
+    assert all(n.endswith(f"{targets[0]}.base_layer.weight") for n in found.keys() - own)
+    model.requires_grad_()
+    each = [
+        reference.gradient(model, 5 * model(input_ids=row, labels=row).loss) for row in ids.split(1)
+    ]
+    assert_same(found, {n: sum(g[n] ** 2 for g in each) / len(ids) for n in found}, 1e-4)
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_the_warning_on_a_fresh_adapter_advises_only_what_is_accepted(use_dora):
+    model = adapted(mlp(), ["0"], use_dora=use_dora)
+    with pytest.warns(UserWarning, match="zero curvature") as caught:
+        limpet.Penalty(model, limpet.DiagonalFisher(), strength=1.0).consolidate([data()])
+    assert ("adapters=" in str(caught[0].message)) == (not use_dora)
+
+
+def test_a_variant_that_joins_a_plain_adapter_on_a_held_layer_is_refused():
+    model = adapted(mlp(), ["0", "2"])
+    penalty = limpet.Penalty(model, limpet.Identity(), strength=1.0, adapters=lora_adapters)
+    penalty.consolidate([])
+    model.add_adapter("second", LoraConfig(r=1, target_modules=["0"], use_dora=True))
+    with pytest.raises(ValueError, match="DoRA"):
+        penalty()
 
 
 def test_adapters_of_ones_own_are_checked():

@@ -185,7 +185,7 @@ def test_lora_experts_merge_as_their_plain_twins_do(structure, tmp_path):
     assert moved == {"c_attn", "c_fc", "c_proj", "ln_f"}
 
 
-def test_buffers_gradients_and_the_experts_stay_as_they_were():
+def test_gradients_and_the_experts_stay_as_they_were():
     base = nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Linear(5, 3)).bfloat16()
     expert = shake(copy.deepcopy(base).float())
     expert(x := torch.randn(9, 4))
@@ -195,5 +195,5 @@ def test_buffers_gradients_and_the_experts_stay_as_they_were():
         model = merged(base, (each for each in [penalty]), damping=1e-6)
     assert all(p.grad is None and p.dtype == torch.bfloat16 for p in model.parameters())
     torch.testing.assert_close(model[1].weight, expert[1].weight.bfloat16())
-    assert all(map(torch.equal, model.buffers(), base.buffers()))
+    torch.testing.assert_close(model[1].running_var, expert[1].running_var.bfloat16())
     assert all(torch.equal(v, before[k]) for k, v in penalty.state_dict().items() if k != "limpet")

@@ -155,7 +155,7 @@ def test_a_fuzzed_header_gives_a_clear_error_or_the_right_value():
         node = header = json.loads(state["limpet"])
         while True:
             key = generator.choice(list(node) if isinstance(node, dict) else range(len(node)))
-            if not isinstance(node[key], dict | list) or generator.random() < 0.2:
+            if not (node[key] and isinstance(node[key], dict | list)) or generator.random() < 0.2:
                 break
             node = node[key]
         node[key] = generator.choice(junk)

@@ -24,6 +24,7 @@ from limpet.support.precision import wide_dtype
 from limpet.support.quantised import outline
 from limpet.task import Task, cut_off_error, open_task
 from limpet.terms import Curvature
+from limpet.weights.lora import plain_lora_adapters
 from limpet.weights.parameters import require_module, select
 
 _EXACT = DiagonalFisher()
@@ -137,7 +138,7 @@ def measure(estimator: Estimator, task: Task, *, may_be_unused: bool = False) ->
             if not values.numel() or values.max() > 0:
                 held.add(name)
     zero = [name for name in tags if name not in held]
-    _warn_of_fresh_adapter(zero, task.parameters)
+    _warn_of_fresh_adapter(zero, task)
     treatments = {
         name: curvature.treatments.get(name, tags[name])
         + ("" if name in held else "; its curvature is zero")
@@ -148,16 +149,19 @@ def measure(estimator: Estimator, task: Task, *, may_be_unused: bool = False) ->
     return replace(curvature, treatments=treatments)
 
 
-def _warn_of_fresh_adapter(zero: list[str], parameters: dict[str, Tensor]) -> None:
+def _warn_of_fresh_adapter(zero: list[str], task: Task) -> None:
     if not zero:
         return
-    for name, parameter in parameters.items():
+    for name, parameter in task.parameters.items():
         if parameter.ndim > 1 and name not in zero and not parameter.any():
+            plain = {f for adapter in plain_lora_adapters(task.model) for f in adapter.factors}
+            remedy = "train under `max_drift`"
+            if parameter in plain:
+                remedy = "protect the base weights with `Penalty(..., adapters=lora_adapters)`"
             warnings.warn(
                 f"{zero[0]!r} ({len(zero)} parameters in all) has zero curvature, so nothing will "
                 f"hold it, probably because {name!r} is still all zeros, as one factor of a fresh "
-                "LoRA adapter is. Consolidate after the adapter has been trained, or protect the "
-                "base weights with `Penalty(..., adapters=lora_adapters)`.",
+                f"LoRA adapter is. Consolidate after the adapter has been trained, or {remedy}.",
                 stacklevel=2,
             )
             return

@@ -15,13 +15,14 @@ from limpet.errors import (
     LimpetWarning,
     NotFiniteError,
 )
-from limpet.merging.experts import read_expert
+from limpet.merging.experts import Expert, read_expert
 from limpet.merging.solving import by_layer, merged_change
 from limpet.penalty import Penalty
 from limpet.support.arguments import check_number
-from limpet.support.precision import autocast_off
+from limpet.support.precision import autocast_off, widen
 from limpet.support.tensors import all_finite
 from limpet.weights.parameters import require_module, select
+from limpet.weights.record import running_statistics
 
 
 def merge(
@@ -38,8 +39,9 @@ def merge(
 
         Σ_t weight_t · C_t (W − W_t) + damping · c̄ · (W − W₀) = 0
 
-    where c̄ is the mean diagonal of `Σ weight_t · C_t`. Weights that no expert holds, and buffers
-    such as batch norm's statistics, stay the base's. After an error, so does everything.
+    where c̄ is the mean diagonal of `Σ weight_t · C_t`. Batch norm's running statistics become the
+    weighted mean of the experts'. Weights that no expert holds, and other buffers, stay the base's.
+    After an error, the whole model is unchanged.
 
     Args:
         model: The base that the experts were tuned from. For LoRA experts, the plain model.
@@ -47,7 +49,7 @@ def merge(
             that its anchors are the expert's weights. They may be of different estimators.
             Strengths are ignored.
         weights: How much each expert counts. Only their ratios matter.
-        damping: How hard directions that no expert cares about are pulled to the base.
+        damping: The weight of a ridge term that pulls directions of low curvature to the base.
         shrink: How far each Kronecker output factor is first moved towards a multiple of the
             identity, from 0 to 1. A confident expert's is nearly singular.
 
@@ -75,14 +77,24 @@ def merge(
     devices = {parameter.device.type for parameter in model.parameters()} - {"meta"}
     with torch.no_grad(), autocast_off(devices):
         experts = [read_expert(model, source, place) for place, source in enumerate(sources)]
-        counted = [(s, held) for s, own in zip(shares, experts, strict=True) if s for held in own]
+        weighted = [(share, each) for share, each in zip(shares, experts, strict=True) if share]
+        counted = [(share, held) for share, expert in weighted for held in expert.held]
         base = select(model, {name for _, held in counted for name in held.names})
         merged = {}
         for layer in by_layer(counted):
             for name, change in merged_change(layer, base, damping, shrink).items():
                 merged[name] = _finite(name, (base[name] + change).to("cpu", base[name].dtype))
-        _notice_the_base(base, merged)
-        _overwrite(base, merged)
+        _check_differs_from_base(base, merged)
+        statistics = running_statistics(model)
+        merged |= {name: _mean(name, own, weighted) for name, own in statistics.items()}
+        _overwrite(base | statistics, merged)
+
+
+def _mean(name: str, base: Tensor, weighted: list[tuple[float, Expert]]) -> Tensor:
+    """As a sum of changes, so that statistics which no expert has moved stay as they are."""
+    base = widen(base.cpu())
+    changes = (share * (each.statistics.get(name, base) - base) for share, each in weighted)
+    return base + sum(changes) / sum(share for share, _ in weighted)
 
 
 def _listed(argument: str, values: object) -> list[object]:
@@ -117,7 +129,7 @@ def _finite(name: str, values: Tensor) -> Tensor:
     return values
 
 
-def _notice_the_base(base: Mapping[str, Tensor], merged: Mapping[str, Tensor]) -> None:
+def _check_differs_from_base(base: Mapping[str, Tensor], merged: Mapping[str, Tensor]) -> None:
     if not merged:
         raise DegenerateError(
             "The experts' curvature is zero everywhere, so the merge would be the base. "
@@ -133,7 +145,7 @@ def _notice_the_base(base: Mapping[str, Tensor], merged: Mapping[str, Tensor]) -
 
 
 def _overwrite(parameters: Mapping[str, Tensor], values: dict[str, Tensor]) -> None:
-    """Each old value takes the place of a new one, so that an interrupt can be undone."""
+    """An interrupt is undone. `values` is emptied as it goes, which makes room for the backup."""
     old = {}
     try:
         for name in list(values):

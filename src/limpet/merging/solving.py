@@ -19,11 +19,11 @@ _TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-11}
 
 Weights = dict[str, Tensor]
 Layer = list[tuple[float, Held]]
-"""What the experts hold of some weights, each with its expert's share."""
+"""The experts' terms and anchors on some weights, each with its expert's weight."""
 
 
 def by_layer(everything: Layer) -> list[Layer]:
-    """The smallest sets of weights that no term reaches across."""
+    """The connected components of the weights, where a term connects all of its own."""
     linked: dict[str, frozenset[str]] = {}
     for _, held in everything:
         names = frozenset(held.names).union(*(linked.get(name, ()) for name in held.names))
@@ -46,12 +46,12 @@ def merged_change(
     # With c̄ = 1, no curvature is so small that its products underflow.
     unit = sum(map(prod, shapes.values())) / trace
     terms: list[Term] = []
-    pull: Weights = {}
+    rhs: Weights = {}
     for share, held in layer:
         changes = {name: change_of(base[name], anchor) for name, anchor in held.anchors.items()}
         for term in held.terms:
             terms.append(term.shrunk(shrink).scaled(share * unit))
-            terms[-1].add_product(changes, 1.0, pull)
+            terms[-1].add_product(changes, 1.0, rhs)
 
     def multiply(values: Mapping[str, Tensor]) -> Weights:
         totals = {name: damping * each for name, each in values.items()}
@@ -59,43 +59,45 @@ def merged_change(
             term.add_product(values, 1.0, totals)
         return totals
 
-    return _conjugate_gradients(multiply, _rough_solver(terms, damping), pull)
+    return _conjugate_gradients(multiply, _preconditioner(terms, damping), rhs)
 
 
 def _trace(term: Term) -> float:
     return fsum(float(values.sum()) for values in term.diagonal().values())
 
 
-def _rough_solver(terms: Sequence[Term], damping: float) -> Solve:
-    """Each weight is left to the structure that has most of its curvature; the rest is damping."""
-    families: dict[tuple[type[Term], tuple[str, ...]], list[Term]] = {}
+def _preconditioner(terms: Sequence[Term], damping: float) -> Solve:
+    """Each weight is solved by its structure of largest trace. The others count as damping."""
+    groups: dict[tuple[type[Term], tuple[str, ...]], list[Term]] = {}
     for term in terms:
-        families.setdefault((type(term), tuple(term.shapes)), []).append(term)
-    if len(families) == 1:
+        groups.setdefault((type(term), tuple(term.shapes)), []).append(term)
+    if len(groups) == 1:
         return type(terms[0]).solver(terms, damping)
-    traces = {key: fsum(map(_trace, family)) for key, family in families.items()}
+    traces = {key: fsum(map(_trace, group)) for key, group in groups.items()}
     solvers, covered = [], set[str]()
-    for key in sorted(families, key=traces.__getitem__, reverse=True):
+    for key in sorted(groups, key=traces.__getitem__, reverse=True):
         structure, names = key
         if not covered.issuperset(names):
             others = fsum(t for k, t in traces.items() if k != key and set(k[1]) & set(names))
-            size = sum(map(prod, families[key][0].shapes.values()))
-            solve = structure.solver(families[key], damping + others / size)
+            size = sum(map(prod, groups[key][0].shapes.values()))
+            solve = structure.solver(groups[key], damping + others / size)
             solvers.append((solve, set(names) - covered))
             covered.update(names)
-    return lambda b: {n: x for solve, own in solvers for n, x in _within(own, solve, b)}
+    return lambda b: {n: x for solve, own in solvers for n, x in _restricted(own, solve, b)}
 
 
-def _within(names: set[str], solve: Solve, b: Mapping[str, Tensor]) -> Iterable[tuple[str, Tensor]]:
+def _restricted(
+    names: set[str], solve: Solve, b: Mapping[str, Tensor]
+) -> Iterable[tuple[str, Tensor]]:
     """A diagonal block of a positive definite matrix is positive definite."""
     solved = solve({name: v if name in names else torch.zeros_like(v) for name, v in b.items()})
     return ((name, values) for name, values in solved.items() if name in names)
 
 
 def _conjugate_gradients(
-    multiply: Callable[[Weights], Weights], rough: Solve, b: Weights
+    multiply: Callable[[Weights], Weights], precondition: Solve, b: Weights
 ) -> Weights:
-    residual, direction = b, rough(b)
+    residual, direction = b, precondition(b)
     solution = {name: torch.zeros_like(values) for name, values in b.items()}
     size = first = _dot(residual, direction)
     tolerance = max(_TOLERANCE[values.dtype] for values in b.values())
@@ -103,7 +105,7 @@ def _conjugate_gradients(
         if abs(size) <= tolerance**2 * first < torch.inf:
             # Rounding can take the running residual far from the true one.
             residual = _added(b, -1, multiply(solution))
-            if _dot(residual, rough(residual)) <= tolerance * first:
+            if _dot(residual, precondition(residual)) <= tolerance * first:
                 return solution
             break
         product = multiply(direction)
@@ -111,9 +113,9 @@ def _conjugate_gradients(
             break
         solution = _added(solution, size / curvature, direction)
         residual = _added(residual, -size / curvature, product)
-        turned, previous = rough(residual), size
-        size = _dot(residual, turned)
-        direction = _added(turned, size / previous, direction)
+        preconditioned, previous = precondition(residual), size
+        size = _dot(residual, preconditioned)
+        direction = _added(preconditioned, size / previous, direction)
     raise NotConvergedError(
         f"The merge of {next(iter(b))!r} did not converge, for the experts' curvature there is "
         "singular or nearly so. Raise `damping` or `shrink`."

@@ -17,6 +17,7 @@ from limpet.terms import Curvature, Term
 from limpet.weights.adapters import Adapted, adapted_weights
 from limpet.weights.anchors import Anchor
 from limpet.weights.parameters import named_parameters, values_of
+from limpet.weights.record import ModelRecord
 
 
 def with_task(
@@ -63,6 +64,10 @@ def with_task(
             anchors=settings.anchors,
             frozen=frozen,
         )
+        if given is None:  # or else the expert is not the present model
+            anchors = (pair for held in state.held for pair in held.anchors.items())
+            bases = {name for name, anchor in anchors if not anchor.copied and not shards}
+            state = replace(state, record=ModelRecord.of(model, state.shapes, sorted(bases)))
     return Matching(model, state, matching.selection).current()
 
 

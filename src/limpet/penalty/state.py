@@ -9,6 +9,7 @@ from limpet.distributed.fsdp import Shard
 from limpet.penalty.held import AnchorOf, Held
 from limpet.support.precision import wide_dtype
 from limpet.terms import Curvature
+from limpet.weights.record import ModelRecord
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class State:
     """Parameters that a task used, and that were left out because they did not train."""
     shards: dict[str, Shard] = field(default_factory=dict)
     """If the model is sharded: `held`, and any `weights` below, are then this process's parts."""
+    record: ModelRecord | None = None
+    """For `merge`. Files of formats 1 and 2 may have none."""
 
     @property
     def tasks(self) -> int:
@@ -95,6 +98,7 @@ class State:
             treatments={new_names.get(n, n): words for n, words in self.treatments.items()},
             held=tuple(held.renamed(new_names) for held in self.held),
             shards={new_names.get(n, n): self.shards[n] for n in self.shapes if self.shards},
+            record=self.record and self.record.renamed(new_names),
         )
 
     def fitted(self, weights: Mapping[str, Tensor]) -> "State":

@@ -50,6 +50,14 @@ def named_parameters(model: nn.Module) -> dict[str, Tensor]:
     return {name: parameter for parameter, name in first_names.items()}
 
 
+def tied_names(model: nn.Module) -> dict[str, list[str]]:
+    """All the names of each parameter that has several, under its first."""
+    names: dict[Tensor, list[str]] = {}
+    for name, parameter in _every_name(model):
+        names.setdefault(parameter, []).append(name)
+    return {each[0]: each for each in names.values() if len(each) > 1}
+
+
 @cache
 def _split(name: str) -> tuple[list[str], str]:
     *path, last = name.split(".")

@@ -10,6 +10,7 @@ from limpet.penalty.formats import first, second
 from limpet.penalty.formats.reading import Reader
 from limpet.penalty.held import Held
 from limpet.penalty.state import State
+from limpet.weights.record import ModelRecord
 
 HEADER_KEY = "limpet"
 _DECODERS = {1: first.decode, 2: second.decode}
@@ -39,6 +40,9 @@ def encode(saved: Saved, notes: dict[str, Any]) -> dict[str, Any]:
         },
         **({"frozen": state.frozen} if state.frozen else {}),
     }
+    if (record := state.record) is not None:
+        header["record"] = vars(record) | {"statistics": list(record.statistics)}
+        tensors |= {f"statistics/{name}": each for name, each in record.statistics.items()}
     return {HEADER_KEY: json.dumps(header | entries)} | tensors
 
 
@@ -102,7 +106,16 @@ def _read_state(header: dict[str, Any], reader: Reader) -> State:
     for held in everything:
         _check(held, reader)
     frozen = tuple(map(str, header.get("frozen", ())))
-    return State(shapes, treatments, everything, history, frozen)
+    record = _read_record(header["record"], reader) if "record" in header else None
+    return State(shapes, treatments, everything, history, frozen, record=record)
+
+
+def _read_record(entry: dict[str, Any], reader: Reader) -> ModelRecord:
+    return ModelRecord(
+        {name: reader.take(f"statistics/{name}") for name in entry["statistics"]},
+        {name: list(map(str, names)) for name, names in entry["tied"].items()},
+        {name: [int(first), int(second)] for name, (first, second) in entry["checksums"].items()},
+    )
 
 
 def _check(held: Held, reader: Reader) -> None:
