@@ -1,0 +1,91 @@
+"""Which examples the moments are taken on, and how much each of their positions weighs."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from limpet.data.batches import Batch
+from limpet.data.huggingface import attention_masks, is_text
+from limpet.data.nesting import is_sequence, tensors
+from limpet.data.predictions import Forward
+from limpet.limit.keep import Keep
+
+POSITIONS = 2048
+"""Of each kind: tokens, or examples of other data. The last batch may go beyond."""
+PREDICTING = 0.5
+"""The share of a text's weight on the positions whose predictions count."""
+
+
+@dataclass(frozen=True)
+class Weighted:
+    batch: Batch
+    forward: Forward | None
+    share: float
+    """Of the moments' whole weight."""
+    positions: tuple[Tensor, ...]
+    """(examples, positions), for each sequence that the model reads."""
+
+    @property
+    def size(self) -> int:
+        return _size(self.batch, self.positions)
+
+    def weights(self, shape: torch.Size, device: torch.device) -> Tensor:
+        """For each input vector of a layer, whose inputs have this shape but for the last axis."""
+        fitting = (each for each in self.positions if shape in (each.shape, (each.numel(),)))
+        weights = next(fitting, torch.ones(shape)).flatten().to(device)
+        return weights * (self.share / weights.sum().clamp(min=1e-20))
+
+
+def weighted(model: nn.Module, keep: Keep, share: float) -> list[Weighted]:
+    """The kind's first batches, which have that share of the weight together."""
+    chosen, total = [], 0
+    for batch, positions in _with_positions(model, keep):
+        chosen.append((batch, positions))
+        if (total := total + _size(batch, positions)) >= POSITIONS:
+            break
+    return [Weighted(b, keep.forward, share * _size(b, p) / max(total, 1), p) for b, p in chosen]
+
+
+def _size(batch: Batch, positions: tuple[Tensor, ...]) -> int:
+    if positions:
+        return int(positions[0].count_nonzero())
+    return next((len(tensor) for tensor in tensors(batch) if tensor.ndim), 1)
+
+
+def _with_positions(model: nn.Module, keep: Keep) -> Iterator[tuple[Batch, tuple[Tensor, ...]]]:
+    is_causal, prefixes = _is_causal(model), dict[tuple[int, int], int]()
+    for batch in keep.examples:
+        inputs: Any = batch[0] if is_sequence(batch) else batch
+        if is_causal and is_text(inputs):
+            yield batch, (_causal(inputs, prefixes),)
+        else:
+            masks = attention_masks(inputs) if isinstance(inputs, Mapping) else ()
+            yield batch, tuple((mask != 0).float().cpu() for mask in masks)
+
+
+def _is_causal(model: nn.Module) -> bool:
+    flags = {getattr(module, "is_causal", None) for module in model.modules()}
+    return True in flags and False not in flags
+
+
+def _causal(batch: Mapping[str, Tensor], prefixes: dict[tuple[int, int], int]) -> Tensor:
+    """A prefix that texts share, such as a chat template, counts once: its inputs are the same."""
+    tokens, labels = batch["input_ids"].cpu(), batch.get("labels")
+    present = next(iter(attention_masks(batch)), torch.ones_like(tokens)).cpu() != 0
+    labelled = labels is not None and labels.shape == tokens.shape
+    predicting = present & (labels.cpu() != -100) if labels is not None and labelled else present
+    predicting = nn.functional.pad(predicting[:, 1:], (0, 1)) & present
+    context = torch.zeros_like(present)
+    for row, (ids, mask) in enumerate(zip(tokens.tolist(), present.tolist(), strict=True)):
+        prefix = -1
+        for place in (place for place, there in enumerate(mask) if there):
+            known = len(prefixes)
+            prefix = prefixes.setdefault((prefix, ids[place]), known)
+            context[row, place] = prefix == known
+    read = predicting.flip(1).cumsum(1).flip(1) > 0 if labelled else present
+    context = context & read | predicting
+    shares = ((1 - PREDICTING, context), (PREDICTING, predicting))
+    return torch.stack([share * each / each.sum().clamp(min=1) for share, each in shares]).sum(0)
