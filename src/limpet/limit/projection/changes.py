@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from limpet.errors import MismatchError
 from limpet.support.precision import widen
-from limpet.support.quantised import is_quantised
+from limpet.support.quantised import dequantised, is_quantised
 
 Origins = list[tuple[Tensor, Tensor]]
 """Weights of a model, each with the values that undo its change."""
@@ -102,10 +102,9 @@ def _adapter_origins(layer: Any) -> Iterator[tuple[Tensor, Tensor]]:
             if layer.lora_B[name].bias is not None:
                 yield _zeroed(layer.lora_B[name].bias)
         if name in getattr(layer, "lora_magnitude_vector", ()):
-            from peft.utils.integrations import dequantize_module_weight
-
             magnitude = layer.lora_magnitude_vector[name].weight  # of DoRA
-            weight = dequantize_module_weight(base := layer.get_base_layer()).detach()
+            weight = (base := layer.get_base_layer()).weight
+            weight = dequantised(base, weight) if is_quantised(weight) else weight.detach()
             weight = weight.mT if _is_transposed(base) or isinstance(base, nn.Embedding) else weight
             yield magnitude, widen(weight).flatten(1).norm(dim=1).view_as(magnitude).to(magnitude)
         if name in getattr(layer, "trainable_tokens_delta", ()) and not layer.tied_adapter:
