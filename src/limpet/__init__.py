@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from limpet.drift import Drift
+    from limpet.drift import Drift, Report
     from limpet.errors import LimpetError
     from limpet.estimators.base import Estimator
     from limpet.estimators.diagonal_fisher import DiagonalFisher
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from limpet.estimators.kronecker_fisher import KroneckerFisher
     from limpet.estimators.measuring import importance
     from limpet.estimators.memory_aware import MemoryAware
-    from limpet.likelihoods import Bernoulli, Categorical, Gaussian, Loss
+    from limpet.likelihoods import Bernoulli, Categorical, Gaussian, Loss, Similarities
     from limpet.limit import Budget, Keep
     from limpet.merging import merge
     from limpet.penalty import Penalty
@@ -39,6 +39,8 @@ __all__ = [
     "Loss",
     "MemoryAware",
     "Penalty",
+    "Report",
+    "Similarities",
     "freeze_statistics",
     "importance",
     "merge",
@@ -62,6 +64,8 @@ _HOMES = {
     "Loss": "likelihoods",
     "MemoryAware": "estimators.memory_aware",
     "Penalty": "penalty",
+    "Report": "drift",
+    "Similarities": "likelihoods",
     "freeze_statistics": "weights.statistics",
     "importance": "estimators.measuring",
     "merge": "merging",

@@ -1,6 +1,7 @@
 import copy
 import io
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 import torch
@@ -183,6 +184,39 @@ def test_what_it_cannot_measure_is_refused():
     with pytest.raises(errors.UnsupportedError, match="only losses"):
         limpet.Drift(model, [x], likelihood=limpet.Loss())
     drift = limpet.Drift(model, [x])
-    model[-1] = nn.Linear(5, 4).double()
-    with pytest.raises(errors.MismatchError, match="gained classes"):
+    model[-1] = nn.Linear(5, 2).double()
+    with pytest.raises(errors.MismatchError, match="lacks some"):
         drift()
+
+
+def test_a_measurement_reads_the_examples_asked_for_and_gives_its_standard_error():
+    model, (x, y) = mlp(), data()
+    drift, then = limpet.Drift(model, batches(3, x, y)), model(x)
+    each = divergences(then, shake(model)(x)).detach()
+    assert drift.examples == 7
+    for examples, start, rows in ((None, 0, range(7)), (4, 12, [5, 6, 0, 1])):
+        chosen = each[list(rows)]
+        expected = chosen.mean().item(), chosen.std().item() / len(rows) ** 0.5, len(rows)
+        assert drift.measure(examples, start=start) == pytest.approx(expected)
+
+
+def test_a_loss_from_a_given_start_is_one_pass_and_leaves_the_turn_alone():
+    model, (x, y), calls = mlp(), data(), []
+    drift, then = limpet.Drift(model, batches(2, x, y)), model(x)
+    each = divergences(then, shake(model)(x)).detach()
+    model.register_forward_hook(lambda *_: calls.append(1))
+    with torch.no_grad():
+        torch.testing.assert_close(drift.loss(4, start=5), each[[5, 6, 0, 1]].mean())
+    assert len(calls) == 1
+    torch.testing.assert_close(drift.loss().detach(), each[0])
+
+
+@pytest.mark.parametrize("is_written", [False, True])
+def test_buffers_are_copied_only_for_a_model_that_writes_to_them(is_written):
+    model = Net(lambda m, x: m.net(x) + (m.calls.add_(1) if is_written else m.calls), net=mlp())
+    model.register_buffer("calls", torch.zeros(()))
+    drift = limpet.Drift(model, [data()])
+    with mock.patch("torch.equal", wraps=torch.equal) as compared:
+        drift.loss()
+    assert compared.called == is_written
+    assert model.calls == 0

@@ -1,7 +1,10 @@
 """The conventions of Hugging Face batches, read without importing Transformers."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -10,36 +13,105 @@ from limpet.errors import BadValueError
 
 _LABEL_KEYS = ("labels", "label")
 _TEXT_KEYS = {"input_ids", "attention_mask", "token_type_ids", "position_ids", *_LABEL_KEYS}
-_CAUSAL_SUFFIXES = ("ForCausalLM", "LMHeadModel")
-# These generate text, but expect labels that are shifted already.
-_UNSHIFTED = {"XLNetLMHeadModel", "XLMWithLMHeadModel", "FlaubertWithLMHeadModel"} | {
-    f"{family}ForCausalLM"
-    for family in (
-        *("Bart", "BigBirdPegasus", "Blenderbot", "BlenderbotSmall", "Marian", "MBart", "Mvp"),
-        *("Pegasus", "PLBart", "CpmAnt", "ProphetNet", "TrOCR", "Whisper"),
-    )
-}
+_IGNORED = -100
+_SHIFTS: dict[type, bool] = {}
+_ASKED: WeakSet[nn.Module] = WeakSet()
 
 
-def _is_encoder_decoder(model: nn.Module) -> bool:
+def _settings(model: nn.Module, name: str, of: str = "config") -> Iterator[Any]:
     """Looks inside too, for the model may sit in an adapter or a wrapper of the user's."""
-    configs = (getattr(module, "config", None) for module in model.modules())
-    flags = (getattr(config, "is_encoder_decoder", None) for config in configs)
-    return bool(next((flag for flag in flags if flag is not None), False))
+    values = (getattr(getattr(module, of, None), name, None) for module in model.modules())
+    return (value for value in values if value is not None)
 
 
-def _predicts_next_token(model: nn.Module, logits: Tensor, labelled: bool) -> bool:
-    if _is_encoder_decoder(model):
+def is_encoder_decoder(model: nn.Module) -> bool:
+    return bool(next(_settings(model, "is_encoder_decoder"), False))
+
+
+def _generates(module: nn.Module) -> bool:
+    return _can_generate(type(module))  # type: ignore[arg-type]
+
+
+@lru_cache(maxsize=1024)
+def _can_generate(kind: type) -> bool:
+    # A model that was written without Transformers' mixin has only its name to tell.
+    is_named = any(base.__name__.endswith(("ForCausalLM", "LMHeadModel")) for base in kind.__mro__)
+    return is_named or (hasattr(kind, "can_generate") and kind.can_generate())
+
+
+def writes_text(model: nn.Module) -> bool:
+    return any(map(_generates, model.modules()))
+
+
+def causal_model(model: nn.Module) -> nn.Module | None:
+    """The language model that it is or holds, if that predicts the token after each input."""
+    found = next(filter(_generates, model.modules()), None)
+    if found is None or is_encoder_decoder(model):
+        return None
+    return causal_model(found.get_base_model()) if hasattr(found, "get_base_model") else found
+
+
+def shifts_labels(model: nn.Module) -> bool | None:
+    """Whether a causal model's own loss shifts its labels, as most do, or None if it does not say.
+
+    The first call for a class runs it on two tokens. A shift drops the only label, the first.
+    """
+    if (inner := causal_model(model)) is None:
+        return None
+    if type(inner) not in _SHIFTS and inner not in _ASKED:
+        _ASKED.add(inner)
+        with suppress(Exception), torch.no_grad():
+            ids = torch.ones(1, 2, dtype=torch.long, device=next(inner.parameters()).device)
+            loss = inner(input_ids=ids, labels=ids.new_tensor([[1, _IGNORED]])).loss
+            _SHIFTS[type(inner)] = not loss > 0
+    return _SHIFTS.get(type(inner))
+
+
+def _predicts_next_token(model: nn.Module, batch: Any, logits: Tensor, labels: Any) -> bool:
+    if (inner := causal_model(model)) is None:
         return False
-    for module in model.modules():
-        names = {base.__name__ for base in type(module).__mro__}
-        if "GenerationMixin" in names or any(name.endswith(_CAUSAL_SUFFIXES) for name in names):
-            if labelled and {type(inner).__name__ for inner in module.modules()} & _UNSHIFTED:
-                return False
-            # A wrapper may put another head, such as a tagger, on a language model.
-            vocabulary = getattr(getattr(module, "config", None), "vocab_size", None)
-            return module is model or vocabulary in (None, logits.shape[-1])
-    return False
+    # A wrapper may put another head, such as a tagger, on a language model.
+    vocabulary = getattr(getattr(inner, "config", None), "vocab_size", None)
+    if not _generates(model) and vocabulary not in (None, logits.shape[-1]):
+        return False
+    if labels is None or (shifts := shifts_labels(model)):
+        return True
+    ids = batch.get("input_ids")
+    if shifts is None and (ids is None or not ((labels == ids) | (labels < 0)).all()):
+        raise BadValueError(
+            f"{type(inner).__name__} gives no loss that shows whether it shifts its labels, and "
+            "they are not its input tokens. Pass `forward=` and return (logits, targets), with "
+            "each target at the position that predicts it."
+        )
+    return shifts is None
+
+
+def problem_type(model: nn.Module, outputs: Tensor, labels: Any, *, own: bool) -> str | None:
+    """That of a classifier's config, or else what Transformers would infer from the labels.
+
+    Unless the outputs are the model's `own`, only a config that says so, and fits them, counts.
+    """
+    if outputs.ndim > 2 or (classes := next(_settings(model, "num_labels"), None)) is None:
+        return None
+    declared, width = next(_settings(model, "problem_type"), None), outputs.shape[1:].numel()
+    if not own or declared is not None:
+        return declared if own or width == classes else None
+    if width == 1:
+        return "regression"
+    if isinstance(labels, Tensor) and labels.shape == outputs.shape:
+        return "multi_label_classification" if labels.is_floating_point() else None
+    return None
+
+
+def end_tokens(model: nn.Module) -> list[int]:
+    sources = (_settings(model, "eos_token_id", of) for of in ("generation_config", "config"))
+    found = [next(source, []) for source in sources]
+    return [token for each in found for token in ([each] if isinstance(each, int) else each)]
+
+
+def class_names(model: nn.Module, classes: Sequence[int]) -> list[str]:
+    names = next(_settings(model, "id2label"), {})
+    return [str(names.get(each, f"class {each}")) for each in classes]
 
 
 def attention_masks(batch: Mapping[str, Any]) -> tuple[Tensor, ...]:
@@ -49,9 +121,18 @@ def attention_masks(batch: Mapping[str, Any]) -> tuple[Tensor, ...]:
 
 def model_inputs(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:
     """The batch without its labels, unless the decoder's input is made from them."""
-    if _is_encoder_decoder(model) and "decoder_input_ids" not in batch:
+    if is_encoder_decoder(model) and "decoder_input_ids" not in batch:
         return dict(batch)
     return {key: batch[key] for key in batch if key not in (*_LABEL_KEYS, "shift_labels")}
+
+
+def without_virtual_tokens(model: nn.Module, batch: Mapping[str, Any], logits: Tensor) -> Tensor:
+    """Prompt tuning puts outputs of its own before those of the input tokens."""
+    ids = batch.get("input_ids")
+    is_longer = logits.ndim == 3 and isinstance(ids, Tensor) and logits.shape[1] > ids.shape[-1]
+    if is_longer and next(_settings(model, "is_prompt_learning", "active_peft_config"), False):
+        return logits if is_encoder_decoder(model) else logits[:, -batch["input_ids"].shape[-1] :]
+    return logits
 
 
 def targets_and_mask(
@@ -61,9 +142,7 @@ def targets_and_mask(
     labels = next((batch[key] for key in _LABEL_KEYS if key in batch), None)
     if logits.ndim != 3:
         return labels, None
-    present = batch.get(
-        "decoder_attention_mask" if _is_encoder_decoder(model) else "attention_mask"
-    )
+    present = batch.get("decoder_attention_mask" if is_encoder_decoder(model) else "attention_mask")
     if present is not None and present.ndim == 4 and labels is not None:
         present = None  # it says who attends to whom, and the labels say what counts
     present = None if present is None else present != 0
@@ -75,15 +154,26 @@ def targets_and_mask(
         )
     if batch.get("shift_labels") is not None:  # which a causal model's loss prefers to `labels`
         return batch["shift_labels"], present
-    if not _predicts_next_token(model, logits, labels is not None):
+    if not _predicts_next_token(model, batch, logits, labels):
         return labels, present
 
-    # Shifting the labels, not the logits, spares a copy of the largest tensor.
     labels = batch.get("input_ids") if labels is None else labels
-    present = logits.new_ones(logits.shape[:2]) if present is None else present
+    return _shifted(labels, logits.new_ones(logits.shape[:2]) if present is None else present)
+
+
+def _shifted(labels: Any, present: Tensor) -> tuple[Any, Tensor]:
+    """Shifting the labels, not the logits, spares a copy of the largest tensor."""
     counted = torch.logical_and(present, present.roll(-1, dims=1))
     counted[:, -1] = False
     return (None if labels is None else labels.roll(-1, dims=1)), counted
+
+
+def next_tokens(batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """The target of each position of a causal model's batch, and which positions count."""
+    ids = batch["input_ids"]
+    present = batch["attention_mask"] if "attention_mask" in batch else torch.ones_like(ids)
+    targets, counted = _shifted(batch.get("labels", ids), present)
+    return targets, counted & (targets != _IGNORED)
 
 
 def is_text(batch: Any) -> bool:
@@ -99,9 +189,7 @@ def why_images_are_ragged(model: nn.Module, batch: Any) -> str | None:
     """Three texts may come with three images, of which the first has two and the second none."""
     if not isinstance(batch, Mapping) or not {"input_ids", "pixel_values"} <= batch.keys():
         return None
-    configs = (getattr(module, "config", None) for module in model.modules())
-    tokens = (getattr(config, "image_token_id", None) for config in configs)
-    token = next((token for token in tokens if token is not None), None)
+    token = next(_settings(model, "image_token_id"), None)
     if token is None or len((batch["input_ids"] == token).sum(-1).unique()) == 1:
         return None
     return "its texts have different numbers of image tokens"

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from limpet.data import huggingface
+from limpet.data import embeddings, huggingface
 from limpet.data.batches import Batch
 from limpet.data.distributions import summary_of
 from limpet.data.nesting import is_sequence, map_tensors
@@ -45,6 +45,8 @@ class Prediction:
     """Where the model's conventions put the classes, if they say."""
     distribution: torch.distributions.Distribution | None = None
     """What the model returned, if that was no tensor. `outputs` then holds its parameters."""
+    problem_type: str | None = None
+    """What the model says that its outputs are: a config's `problem_type`, or `"embedding"`."""
 
     def detached(self) -> "Prediction":
         """Without its graph, to compare later outputs with."""
@@ -81,6 +83,10 @@ class Predictor:
         if self._losses:
             examples = examples or (1 if _is_single(batch) else None)
             prediction = _as_losses(prediction, examples, by_convention=self._forward is None)
+        elif prediction.problem_type is None and prediction.distribution is None:
+            outputs, own = prediction.outputs, self._forward is None
+            problem = huggingface.problem_type(self._model, outputs, prediction.targets, own=own)
+            prediction = replace(prediction, problem_type=problem)
         inputs = batch[0] if is_sequence(batch) else batch
         if isinstance(inputs, Mapping):
             prediction = replace(prediction, input_masks=huggingface.attention_masks(inputs))
@@ -95,13 +101,23 @@ class Predictor:
         model = self._model
         if self._losses:
             return self._read(_call(model, **batch))
-        prediction = self._read(_call(model, **huggingface.model_inputs(model, batch)))
-        outputs = prediction.outputs
+        if embeddings.is_sentence_transformer(model):
+            vectors = [self._read(model(each)).outputs for each in embeddings.columns(batch)]
+            outputs = vectors[0] if len(vectors) == 1 else torch.stack(vectors, 1)
+            return Prediction(outputs, problem_type="embedding")
+        prediction = self._read(_call(model, **huggingface.model_inputs(model, batch)), None, batch)
+        if prediction.problem_type is not None:
+            return prediction
+        outputs = huggingface.without_virtual_tokens(model, batch, prediction.outputs)
         targets, mask = huggingface.targets_and_mask(model, batch, outputs)
         class_axis = 2 if outputs.ndim == 3 else None
-        return replace(prediction, targets=targets, mask=mask, class_axis=class_axis)
+        return replace(
+            prediction, outputs=outputs, targets=targets, mask=mask, class_axis=class_axis
+        )
 
-    def _read(self, result: Any, targets: Any = None) -> Prediction:
+    def _read(self, result: Any, targets: Any = None, inputs: Any = None) -> Prediction:
+        if not self._losses and (vectors := embeddings.read(result, inputs)) is not None:
+            return Prediction(vectors, problem_type="embedding")
         return _prediction(_field(result, self._field), targets)
 
     def _predict_pair(self, inputs: Any, targets: Any = None) -> Prediction:
@@ -112,7 +128,7 @@ class Predictor:
             )
         if not isinstance(inputs, Mapping):
             return self._read(_call(self._model, inputs), targets)
-        if not self._takes_keywords:
+        if not self._takes_keywords and not embeddings.is_sentence_transformer(self._model):
             # No signature tells: a wrapper takes anything, and `forward(x)` may read `x["x"]`.
             try:
                 result = _call(self._model, inputs)

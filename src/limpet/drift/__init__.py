@@ -1,5 +1,7 @@
-"""How far a model's predictions have moved from those that it once made."""
+"""How far a model's predictions have moved from those of a reference model."""
 
-from limpet.drift.meter import Drift
+from limpet.drift.drift import Drift
+from limpet.drift.report import Example, KindReport, Report
+from limpet.drift.statistics import Estimate
 
-__all__ = ["Drift"]
+__all__ = ["Drift", "Estimate", "Example", "KindReport", "Report"]

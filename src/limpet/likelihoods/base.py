@@ -72,10 +72,14 @@ class Distribution(ABC):
         raise UnsupportedError(f"{type(self).__name__} must define `divergence` to measure drift.")
 
     @property
+    def position_weights(self) -> Tensor:
+        """(examples, positions), zero where a position does not count."""
+        return self.counted if self.weights is None else self.weights.where(self.counted, 0)
+
+    @property
     def predictions(self) -> float:
         """How many count, by weight: what a sum of divergences is divided by."""
-        total = self.counted if self.weights is None else self.weights.where(self.counted, 0)
-        return float(total.sum()) / self.event_size
+        return float(self.position_weights.sum()) / self.event_size
 
     def _weighted(self, values: Tensor, power: float = 1) -> Tensor:
         """Values of (examples, positions), times a power of their weights."""

@@ -9,6 +9,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from limpet.data.embeddings import have_unit_length
 from limpet.data.predictions import Prediction
 from limpet.errors import BadTypeError, BadValueError
 from limpet.likelihoods.base import Distribution, Likelihood, require_finite, require_targets
@@ -88,10 +89,7 @@ class Categorical(Likelihood):
 
 def warn_of_embeddings(outputs: Tensor) -> None:
     """For outputs that are read as logits only because nobody said what they are."""
-    rows = widen(outputs.detach()[:8]).reshape(-1, outputs.shape[-1])[:64]
-    tolerance = max(1e-5, torch.finfo(outputs.dtype).eps)
-    is_one_hot = bool((rows.amax(-1) > 0.99).all())
-    if ((rows.norm(dim=-1) - 1).abs() < tolerance).all() and not is_one_hot:
+    if have_unit_length(outputs):
         warnings.warn(
             "The outputs have unit length, as embeddings do, but their dimensions are read as the "
             "logits of classes. Pass `likelihood=limpet.Gaussian()` to hold the embeddings "
@@ -113,27 +111,32 @@ class Softmax(Distribution):
 
     def __init__(self, prediction: Prediction, axis: int, ignore_index: int) -> None:
         self.prediction = prediction
-        self._axis = axis
-        self._classes_last = prediction.outputs.movedim(axis, -1).shape
-        self._classes = self._classes_last[-1]
+        self.axis = axis
+        self._shape = prediction.outputs.movedim(axis, -1).shape
+        self.classes = self._shape[-1]
         mask = prediction.mask
         if mask is not None and mask.ndim == prediction.outputs.ndim:  # made to broadcast
             mask = mask.squeeze(axis)
-        positions = self._classes_last[1:-1]
+        positions = self._shape[1:-1]
         self.counted, self.weights = read_mask(replace(prediction, mask=mask), positions)
         self._targets = self._read_targets(ignore_index)
-        self._logits = self._arrange(self.outputs.detach())
+        self._logits = self.arrange(self.outputs.detach())
         require_finite(self._logits.amax(-1), self.counted, "outputs")
 
-    def _arrange(self, values: Tensor) -> Tensor:
-        return values.movedim(self._axis, -1).reshape(len(values), -1, self._classes)
+    def arrange(self, values: Tensor) -> Tensor:
+        return values.movedim(self.axis, -1).reshape(len(values), -1, self.classes)
+
+    @property
+    def labels(self) -> Tensor | None:
+        """(examples, positions), if the targets are class indices."""
+        return self._targets if self._targets is not None and self._targets.ndim == 2 else None
 
     def _restore(self, vector: Tensor, power: float = 0.5) -> Tensor:
         if self.weights is not None:
             vector.mul_(self.weights.unsqueeze(-1) ** power)
         if len(self._left_out[0]):
             vector[self._left_out] = 0
-        return vector.reshape(self._classes_last).movedim(-1, self._axis)
+        return vector.reshape(self._shape).movedim(-1, self.axis)
 
     @cached_property
     def _left_out(self) -> tuple[Tensor, ...]:
@@ -145,18 +148,18 @@ class Softmax(Distribution):
             return None
         targets = targets.detach().to(self.outputs.device)
         if targets.shape == self.outputs.shape:
-            return self._read_probabilities(widen(self._arrange(targets).to(self.outputs.dtype)))
-        if squeezed(targets.shape[1:]) != squeezed(self._classes_last[1:-1]):
+            return self._read_probabilities(widen(self.arrange(targets).to(self.outputs.dtype)))
+        if squeezed(targets.shape[1:]) != squeezed(self._shape[1:-1]):
             raise _misfit(tuple(self.outputs.shape), targets)
         targets = targets.reshape(self.counted.shape)
         labels = targets.long()
         self.counted = self.counted & (labels != ignore_index)
-        wrong = self.counted & ((labels < 0) | (labels >= self._classes) | (labels != targets))
+        wrong = self.counted & ((labels < 0) | (labels >= self.classes) | (labels != targets))
         if wrong.any():
             raise BadValueError(
                 f"The label {targets[wrong][0].item()} is out of range: the outputs have "
-                f"{self._classes} classes, so labels are whole numbers from 0 to "
-                f"{self._classes - 1}. Renumber them, in `forward=` if need be, or name the label "
+                f"{self.classes} classes, so labels are whole numbers from 0 to "
+                f"{self.classes - 1}. Renumber them, in `forward=` if need be, or name the label "
                 "to leave out with `Categorical(ignore_index=...)`."
             )
         return labels.where(self.counted, 0)
@@ -188,7 +191,7 @@ class Softmax(Distribution):
 
     @property
     def exact_passes(self) -> int:
-        return len(self._counted_positions) * (self._classes - 1)
+        return len(self._counted_positions) * (self.classes - 1)
 
     def exact(self) -> Iterator[Tensor]:
         """The columns of the triangular factor of diag(p) − p pᵀ.
@@ -202,7 +205,7 @@ class Softmax(Distribution):
             log_ratio = (log_p - log_tail)[:, :-1]
             on_class = ((log_ratio + log_tail[:, 1:]) / 2).exp()
             log_scale = (log_ratio - log_tail[:, 1:]) / 2
-            for k in range(self._classes - 1):
+            for k in range(self.classes - 1):
                 vector = torch.zeros_like(self._log_probabilities)
                 vector[:, position, k] = on_class[:, k]
                 vector[:, position, k + 1 :] = -(log_p[:, k + 1 :] + log_scale[:, k, None]).exp()
@@ -233,7 +236,7 @@ class Softmax(Distribution):
         return self._restore(score.scatter_(-1, classes, -score.sum(-1, keepdim=True)))
 
     def _counted_logits(self) -> Tensor:
-        logits = widen(self._arrange(self.outputs))
+        logits = widen(self.arrange(self.outputs))
         return logits.where(self.counted.unsqueeze(-1), 0) if len(self._left_out[0]) else logits
 
     def loss(self) -> Tensor:

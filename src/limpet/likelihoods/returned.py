@@ -12,9 +12,17 @@ from limpet.data.predictions import Prediction
 from limpet.errors import BadValueError
 from limpet.likelihoods.base import Distribution, Likelihood
 from limpet.likelihoods.categorical import Categorical, Softmax
-from limpet.likelihoods.elementwise import Events
+from limpet.likelihoods.elementwise import Bernoulli, Events, Gaussian
 from limpet.likelihoods.families import Counts, Normals
 from limpet.likelihoods.log_prob import LogProbabilities
+
+UNDECLARED = Categorical()
+"""The default, which gives way to what the model says of its outputs."""
+_OF_PROBLEM_TYPE: dict[str | None, Likelihood] = {
+    "multi_label_classification": Bernoulli(),
+    "regression": Gaussian(),
+    "embedding": Gaussian(),
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -92,6 +100,8 @@ def likelihood_of(
     prediction: Prediction, declared: Likelihood, generator: torch.Generator | None = None
 ) -> Likelihood:
     """The declared one, unless the outputs are a distribution."""
+    if declared is UNDECLARED and prediction.problem_type in _OF_PROBLEM_TYPE:
+        return _OF_PROBLEM_TYPE[prediction.problem_type]
     if prediction.distribution is None or isinstance(declared, Returned):
         return declared
     ignore_index = (declared if isinstance(declared, Categorical) else Categorical()).ignore_index

@@ -14,7 +14,6 @@ from limpet.drift import Drift
 from limpet.errors import (
     BadTypeError,
     BadValueError,
-    NotFiniteError,
     OverLimitError,
     PulledBackWarning,
 )
@@ -134,11 +133,11 @@ class Budget:
         """Call it after each `optimizer.step()`. Now and then it measures and sets the strength."""
         clock, steering = self._clock, self._steering
         if clock.steps + 1 >= clock.due:
-            pieces, batches = self._glance()
-            drift = self._measure(pieces)
+            examples, batches = self._subsample()
+            drift = self._measure(examples, clock.next_piece)
             waited, clock.last = clock.steps + 1 - clock.last, clock.steps + 1
             steering.update(drift, self._limit, self._quadratic(), waited)
-            clock.next_piece += len(pieces)
+            clock.next_piece += examples
             clock.due = clock.steps + 1 + self._wait(drift, batches)
             clock.history.append(Measurement(clock.steps + 1, drift, self._strength))
         clock.steps += 1
@@ -151,7 +150,7 @@ class Budget:
         `PulledBackWarning` that says how far. If even the anchors are beyond the limit, it raises
         `OverLimitError` and leaves the weights as they were.
         """
-        reached = drift = self._measure(self.drift._pieces)
+        reached = drift = self._measure()
         share = 1.0
         if reached > self._limit:
             line = Line(self.penalty._way_back())
@@ -201,30 +200,24 @@ class Budget:
     def _strength(self) -> float:
         return self._steering.price(self._limit) * self._steering.unit
 
-    def _glance(self) -> tuple[list[Any], int]:
-        """The next few pieces, and how many the busiest process reads."""
-        pieces, processes = self.drift._pieces, self.drift._processes
-        count = 0
-        if pieces:
-            examples = _GLANCE_EXAMPLES / sum(piece.examples for piece in pieces)
-            predictions = _GLANCE_PREDICTIONS / sum(piece.predictions for piece in pieces)
-            count = math.ceil(min(1, max(examples, predictions)) * len(pieces))
-        shards = processes.gather((count, len(pieces)))
-        # The same share of each shard, or the smaller ones would count for more.
-        count = math.ceil(max(read / held for read, held in shards if held) * len(pieces) - 1e-9)
-        chosen = [pieces[(self._clock.next_piece + i) % len(pieces)] for i in range(count)]
-        return chosen, max(read for read, _ in shards)
+    def _subsample(self) -> tuple[int, int]:
+        """How many examples this process reads next, and in how many batches the busiest does."""
+        drift = self.drift
+        predictions = _GLANCE_PREDICTIONS / max(drift.processes.gather(drift.predictions))
+        shards = drift.processes.gather((drift.examples, len(drift.batches)))
+        share = max(_GLANCE_EXAMPLES / max(examples for examples, _ in shards), predictions)
+        batches = math.ceil(min(share, 1) * max(count for _, count in shards))
+        share = batches / max(count for _, count in shards)
+        return math.ceil(share * drift.examples - 1e-9), batches
 
-    def _measure(self, pieces: list[Any]) -> float:
-        if not math.isfinite(drift := self.drift._over(pieces)):
-            raise NotFiniteError("The drift is not finite: training diverged. Lower the rate.")
-        return drift
+    def _measure(self, examples: int | None = None, start: int = 0) -> float:
+        return self.drift.measure(examples, start=start).mean
 
     def _quadratic(self) -> float:
         strength, self.penalty.strength = self.penalty.strength, 1.0
         try:
             with torch.no_grad():
-                return self.drift._processes.gather(float(self.penalty()))[0]
+                return self.drift.processes.gather(float(self.penalty()))[0]
         finally:
             self.penalty.strength = strength
 

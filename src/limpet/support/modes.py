@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -14,22 +14,41 @@ from limpet.support.precision import autocast_off
 
 # With this flag, evaluation mode makes a 4-bit layer of bitsandbytes repack its weight for good.
 _REPACKS = "support_avx512bf16_for_cpu"
+_FLAGS = ("training", _REPACKS)
 _CONTAINERS = (dict, OrderedDict, list, set)
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode, without autocast or compilation, and on a random stream that is put back."""
+def evaluating(model: nn.Module, copy_buffers: bool = True) -> Iterator[list[str]]:
+    """Evaluation mode, without autocast or compilation, and on a random stream that is put back.
+
+    Afterwards the list names the buffers that were written and put back. If there were none, a
+    caller may skip their copies the next time: quantised weights can be buffers.
+    """
+    written: list[str] = []
     devices = {parameter.device for parameter in model.parameters()}
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([d.index for d in devices if d.type == "cuda"]))
         stack.enter_context(autocast_off({device.type for device in devices}))
         if "torch._dynamo" in sys.modules:  # if not, nothing is compiled, and importing it is slow
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        _enter_evaluation_mode(stack, model)
-        for module in model.modules():
-            _keep_tensors(stack, module)
+        _enter_evaluation_mode(stack, modules := list(model.modules()))
+        for module in modules:
+            _keep_tensors(stack, module, written if copy_buffers else None)
+        yield written
+
+
+@contextmanager
+def evaluation_flags(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Only the flags that `evaluating` sets, which is quick."""
+    flags = [(own, name) for own in map(vars, modules) for name in _FLAGS if own.get(name)]
+    for own, name in flags:
+        own[name] = False
+    try:
         yield
+    finally:
+        for own, name in flags:
+            own[name] = True
 
 
 @contextmanager
@@ -46,15 +65,21 @@ def kept_attributes(model: nn.Module) -> Iterator[None]:
             (container.extend if isinstance(container, list) else container.update)(contents)
 
 
-def _enter_evaluation_mode(stack: ExitStack, model: nn.Module) -> None:
+def _enter_evaluation_mode(stack: ExitStack, modules: list[nn.Module]) -> None:
     """Sets the flags directly, for an overridden `eval()` may merge an adapter out of the graph."""
-    training = [module for module in model.modules() if module.training]
-    for module in model.modules():
-        stack.callback(setattr, module, "training", module.training)
-    for module in training:
-        if type(module).train is not nn.Module.train and takes_mode(module.train):
+    stack.callback(_set_modes, [(module, module.training) for module in modules])
+    for module in modules:
+        is_overridden = type(module).train is not nn.Module.train
+        if module.training and is_overridden and takes_mode(module.train):
             stack.callback(module.train, True)  # it may have caches of evaluation mode to clear
-        module.training = False
+    stack.enter_context(evaluation_flags(modules))
+    _set_modes((module, False) for module in modules)  # a scripted one keeps its flag elsewhere
+
+
+def _set_modes(modes: Iterable[tuple[nn.Module, bool]]) -> None:
+    for module, training in modes:
+        if module.training != training:
+            module.training = training
 
 
 def takes_mode(train: Callable[..., Any]) -> bool:
@@ -65,22 +90,24 @@ def takes_mode(train: Callable[..., Any]) -> bool:
     )
 
 
-def _keep_tensors(stack: ExitStack, module: nn.Module) -> None:
+def _keep_tensors(stack: ExitStack, module: nn.Module, written: list[str] | None) -> None:
     """Some modules write to their buffers even in evaluation mode, and `max_norm` to a weight."""
     for name, buffer in module._buffers.items():
-        if buffer is not None and not nn.parameter.is_lazy(buffer):
-            stack.callback(_restore_buffer, module, name, buffer, buffer.detach().clone())
+        if written is not None and buffer is not None and not nn.parameter.is_lazy(buffer):
+            stack.callback(_restore_buffer, module, name, buffer, buffer.detach().clone(), written)
     if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
         stack.callback(module.weight.data.copy_, module.weight.detach().clone())
-    if getattr(module, _REPACKS, False):
-        stack.callback(setattr, module, _REPACKS, True)
-        setattr(module, _REPACKS, False)
 
 
-def _restore_buffer(module: nn.Module, name: str, buffer: Tensor, values: Tensor) -> None:
+def _restore_buffer(
+    module: nn.Module, name: str, buffer: Tensor, values: Tensor, written: list[str]
+) -> None:
     current = getattr(module, name, None)
+    if current is not buffer:
+        written.append(name)
     # A cache that has grown stays: the module remembers its new size elsewhere too.
     if current is not None and current.shape == values.shape == buffer.shape:
         module._buffers[name] = buffer
         if buffer.layout == torch.strided and not torch.equal(buffer, values):
             buffer.data.copy_(values)
+            written.append(name)

@@ -12,20 +12,23 @@ from torch import nn
 from torch.utils import checkpoint as checkpoints
 
 from limpet.errors import UnsupportedError
+from limpet.support.modes import evaluation_flags
 
 # More than any one operation saves.
 _REMEMBERED = 8
 
 
 @contextmanager
-def checkpoints_in_force(model: nn.Module) -> Iterator[None]:
+def checkpoints_in_force(model: nn.Module, *, backward_later: bool = False) -> Iterator[None]:
+    """With `backward_later`, the model may be back in training mode when it is recomputed."""
     with ExitStack() as stack:
         # A reentrant checkpoint keeps its parameters out of the graph. The other kind does not.
         if "apply" not in vars(checkpoints.CheckpointFunction):
             stack.enter_context(
                 patch.object(checkpoints.CheckpointFunction, "apply", staticmethod(_not_reentrant))
             )
-            stack.enter_context(patch.object(checkpoints, "_checkpoint_hook", _readable_twice()))
+            hooks = _recomputed_in_evaluation(model) if backward_later else _readable_twice()
+            stack.enter_context(patch.object(checkpoints, "_checkpoint_hook", hooks))
         if any(_is_from_transformers(kind) for kind in set(map(type, model.modules()))):
             _checkpoint_transformers(stack, model)
         yield
@@ -70,6 +73,17 @@ def _checkpointed(forward: Callable[..., Any], cache: type) -> Callable[..., Any
         return _not_reentrant(partial(forward, **kwargs), True, *args)
 
     return run
+
+
+def _recomputed_in_evaluation(model: nn.Module) -> type:
+    modules = list(model.modules())
+
+    class Hooks(checkpoints._checkpoint_hook):
+        def __init__(self, frame: Any) -> None:
+            super().__init__(frame)
+            frame.recompute_fn = evaluation_flags(modules)(frame.recompute_fn)
+
+    return Hooks
 
 
 def _readable_twice() -> type:

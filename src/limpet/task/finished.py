@@ -8,13 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from limpet.data import huggingface
 from limpet.data.batches import Batch, Whole, count_examples, is_empty
 from limpet.data.packing import unpacked
 from limpet.data.predictions import Forward, Prediction
 from limpet.data.subsets import Reservoir
 from limpet.distributed.processes import Key, Processes
 from limpet.errors import BadTypeError, BadValueError
-from limpet.likelihoods import Categorical, Distribution, Likelihood, Loss, likelihood_of
+from limpet.likelihoods import (
+    UNDECLARED,
+    Categorical,
+    Distribution,
+    Likelihood,
+    Loss,
+    likelihood_of,
+)
 from limpet.likelihoods.categorical import warn_of_embeddings
 from limpet.support.arguments import check_choice
 from limpet.support.progress import Progress
@@ -24,8 +32,6 @@ from limpet.task.isolation import isolated
 from limpet.task.running import Runner
 from limpet.weights.parameters import unwrap
 from limpet.weights.stand_ins import standing_in
-
-_UNDECLARED = Categorical()
 
 
 @dataclass
@@ -135,7 +141,7 @@ class Task:
             raise
         if not distribution.outputs.requires_grad:
             raise cut_off_error()
-        if self.likelihood is _UNDECLARED and not self._anything_counted:
+        if self.likelihood is UNDECLARED and not self._anything_counted:
             warn_of_embeddings(prediction.outputs)
         self._anything_counted = self._anything_counted or bool(distribution.counted.any())
         if not self.is_whole(batch):
@@ -236,12 +242,14 @@ def open_task(
             | {"the likelihood": repr(likelihood or Categorical())},
             "They must hold copies of one model, as under DistributedDataParallel.",
         )
+        if forward is None:
+            huggingface.shifts_labels(model)  # which may run it, so before any hook records
         runner = Runner(model, forward, losses=isinstance(likelihood, Loss), measured=parameters)
         task = Task(
             model,
             parameters,
             batches,
-            likelihood or _UNDECLARED,
+            likelihood or UNDECLARED,
             forward,
             optimizer,
             torch.Generator().manual_seed(int(seeds[processes.rank])),

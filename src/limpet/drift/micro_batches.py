@@ -1,4 +1,4 @@
-"""A batch with what the model predicted for it, and how such pieces are stored."""
+"""A batch with the reference model's predictions for it, and how these are stored."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,15 +10,14 @@ from torch import Tensor
 
 from limpet.data.batches import Batch, Whole, count_examples, take
 from limpet.data.nesting import tensors
-from limpet.drift.memories import KINDS, Memory
+from limpet.drift.references import REFERENCES, Reference
 from limpet.errors import MismatchError
 
 
 @dataclass(frozen=True)
-class Piece:
+class MicroBatch:
     batch: Batch
-    memory: Memory
-    predictions: float
+    reference: Reference
 
     @property
     def examples(self) -> int:
@@ -28,45 +27,44 @@ class Piece:
     def content(self) -> Batch:
         return self.batch.content if isinstance(self.batch, Whole) else self.batch
 
-    def take(self, start: int, most: int) -> "Piece":
-        """Up to `most` examples, or all if they cannot be parted."""
-        if isinstance(self.batch, Whole) or not self.memory.can_be_cut:
+    def take(self, start: int, most: int) -> "MicroBatch":
+        """Up to `most` examples, or all if they cannot be cut."""
+        if isinstance(self.batch, Whole) or not self.reference.can_be_cut:
             return self
         examples = slice(start, start + most)
-        return Piece(take(self.batch, examples), self.memory.take(examples), self.predictions)
+        return MicroBatch(take(self.batch, examples), self.reference.take(examples))
 
 
-def encode(pieces: Sequence[Piece]) -> tuple[list[dict[str, Any]], dict[str, Tensor]]:
+def encode(micro_batches: Sequence[MicroBatch]) -> tuple[list[dict[str, Any]], dict[str, Tensor]]:
     """What JSON can hold of each, and copies of the tensors."""
     outlines, values = [], dict[str, Tensor]()
-    for place, piece in enumerate(pieces):
+    for place, part in enumerate(micro_batches):
         try:
-            batch = _outline(piece.content)
+            batch = _outline(part.content)
         except TypeError:
             batch = None
         outlines.append(
             {
                 "batch": batch,
-                "whole": piece.examples if isinstance(piece.batch, Whole) else None,
-                "memory": type(piece.memory).__name__,
-                "predictions": piece.predictions,
+                "whole": part.examples if isinstance(part.batch, Whole) else None,
+                "memory": type(part.reference).__name__,
             }
         )
-        for role, each in {"batch": tensors(piece.content), "memory": piece.memory.values}.items():
+        for role, each in {"batch": tensors(part.content), "memory": part.reference.values}.items():
             values |= {f"{place}.{role}.{i}": tensor.clone() for i, tensor in enumerate(each)}
     return outlines, values
 
 
 def decode(
-    outlines: list[dict[str, Any]], values: Mapping[str, Any], present: Sequence[Piece]
-) -> list[Piece]:
+    outlines: list[dict[str, Any]], values: Mapping[str, Any], present: Sequence[MicroBatch]
+) -> list[MicroBatch]:
     """A present batch is kept if it is the stored one, for its classes cannot be stored."""
 
     def numbered(prefix: str) -> list[Tensor]:
         keys = takewhile(values.__contains__, (f"{prefix}.{i}" for i in count()))
         return [values[key].to("cpu", copy=True) for key in keys]
 
-    pieces = []
+    micro_batches = []
     for place, outline in enumerate(outlines):
         stored = numbered(f"{place}.batch")
         if place < len(present) and _same(tensors(present[place].content), stored):
@@ -80,11 +78,11 @@ def decode(
             )
         if outline["whole"] is not None:
             batch = Whole(batch, "it was stored so", torch.arange(outline["whole"], device="cpu"))
-        memory = numbered(f"{place}.memory")
-        if not memory:
+        reference = numbered(f"{place}.memory")
+        if not reference:
             raise KeyError(f"{place}.memory.0")
-        pieces.append(Piece(batch, KINDS[outline["memory"]](memory), float(outline["predictions"])))
-    return pieces
+        micro_batches.append(MicroBatch(batch, REFERENCES[outline["memory"]](reference)))
+    return micro_batches
 
 
 def _same(first: list[Tensor], second: list[Tensor]) -> bool:

@@ -7,25 +7,25 @@ from typing import Any
 from torch import Tensor
 
 from limpet.distributed.processes import Processes
-from limpet.drift.pieces import Piece
+from limpet.drift.micro_batches import MicroBatch
 
 Encoded = tuple[list[dict[str, Any]], Mapping[str, Any]]
-"""As `pieces.encode` gives it."""
+"""As `micro_batches.encode` gives it."""
 
 
-def padding(chosen: Sequence[Piece], processes: Processes) -> list[Piece]:
-    """Pieces to run for nothing, so that all processes make as many passes as FSDP needs."""
+def padding(chosen: Sequence[MicroBatch], processes: Processes) -> list[MicroBatch]:
+    """Micro-batches to run and discard, so that all processes make as many passes as FSDP needs."""
     counts = processes.gather(len(chosen))
-    spare = [piece.take(0, 1) for piece in chosen[:1]]
+    spare = [part.take(0, 1) for part in chosen[:1]]
     if 0 in counts:
-        spare = spare + [piece for each in processes.gather(spare) for piece in each]
+        spare = spare + [part for each in processes.gather(spare) for part in each]
     return spare[:1] * (max(counts) - len(chosen))
 
 
 def joined(
     own: Encoded, position: tuple[int, int], processes: Processes
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """A header and tensors for the pieces of all processes, or for one's if all have the same."""
+    """A header and tensors for all processes' micro-batches, or for one's if they are the same."""
     parts = processes.gather((own, position))
     if all(_same(part, parts[0][0]) and place == parts[0][1] for part, place in parts[1:]):
         parts = parts[:1]
