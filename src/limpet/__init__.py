@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from limpet.estimators.measuring import importance
     from limpet.estimators.memory_aware import MemoryAware
     from limpet.likelihoods import Bernoulli, Categorical, Gaussian, Loss, Similarities
-    from limpet.limit import Budget, Keep
+    from limpet.limit import Budget, DriftLimit, Keep
     from limpet.merging import merge
     from limpet.penalty import Penalty
     from limpet.weights.adapters import Adapter
@@ -29,6 +29,7 @@ __all__ = [
     "Categorical",
     "DiagonalFisher",
     "Drift",
+    "DriftLimit",
     "Estimator",
     "Gaussian",
     "HessianFree",
@@ -55,6 +56,7 @@ _HOMES = {
     "Categorical": "likelihoods",
     "DiagonalFisher": "estimators.diagonal_fisher",
     "Drift": "drift",
+    "DriftLimit": "limit",
     "Estimator": "estimators.base",
     "Gaussian": "likelihoods",
     "HessianFree": "estimators.hessian_free",

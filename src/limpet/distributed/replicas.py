@@ -39,3 +39,17 @@ def average_gradients(parameters: Iterable[Tensor], processes: Processes) -> Non
     with torch.no_grad():
         for place, total in processes.sum(own, listed[0].device).items():
             listed[place].grad = total.div_(processes.size).to(listed[place].device)
+
+
+def broadcast_weights(model: nn.Module, processes: Processes) -> None:
+    """Give every replica the first one's weights and buffers, as DistributedDataParallel does."""
+    if processes.size == 1:
+        return
+    tensors = [*model.parameters(), *model.buffers()]
+    # Sharded and quantised weights are of subclasses, and are left alone.
+    plain = [t for t in tensors if type(t) in (Tensor, nn.Parameter) and t.is_floating_point()]
+    first, *others = processes.gather([float(t.detach().sum(dtype=torch.float32)) for t in plain])
+    for place, tensor in enumerate(plain):
+        if any(other[place] != first[place] for other in others):
+            own = tensor.detach().clone() if processes.rank == 0 else torch.zeros_like(tensor)
+            tensor.detach().copy_(processes.add_up(own))

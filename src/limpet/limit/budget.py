@@ -1,38 +1,34 @@
-"""Measuring now and then, and setting the strength."""
+"""One limit on one drift: when to measure, when to distil, and a penalty's strength."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from limpet.distributed.deepspeed import update_partitions
+from limpet.distributed.fsdp import is_sharded
+from limpet.distributed.processes import Processes
+from limpet.distributed.replicas import replicas_of
 from limpet.drift import Drift
-from limpet.errors import (
-    BadTypeError,
-    BadValueError,
-    OverLimitError,
-    PulledBackWarning,
-)
-from limpet.limit.controller import Steering
-from limpet.limit.interpolation import Line, retreat
-from limpet.penalty import Penalty
+from limpet.errors import BadTypeError, BadValueError, NotFiniteError
+from limpet.limit import migration
+from limpet.limit.controller import START, Controller
+from limpet.limit.pull_back import pull_back
+from limpet.penalty import Penalty, anchor_values, unit_value
 from limpet.support import headers
 from limpet.support.arguments import check_count, check_number
-from limpet.weights.statistics import layers_with_statistics
 
-# A glance is the part of the drift's data that one measurement reads.
-_GLANCE_PREDICTIONS, _GLANCE_EXAMPLES = 400, 7
-_STEPS_A_BATCH, _MOST_STEPS = 10, 40
-_FAR, _LONGER_WHEN_FAR = 0.2, 4
-_DISTILLED = 0.25  # distillation's weight, as a share of the price
+# A measurement on held-out examples reads at least this many, or this many predictions.
+_SUBSAMPLE_EXAMPLES, _SUBSAMPLE_PREDICTIONS = 16, 256
+_STEPS_BETWEEN = 4
+_MOST_STEPS_BETWEEN = 32
 
 
 class Measurement(NamedTuple):
-    """The drift after a number of steps, and the strength that was set from it."""
+    """The drift after a number of steps, and the strength or multiplier that was set from it."""
 
     step: int
     drift: float
@@ -40,31 +36,41 @@ class Measurement(NamedTuple):
 
 
 @dataclass
-class _Clock:
+class _Progress:
     steps: int = 0
-    due: int = 1
-    last: int = 0
-    next_piece: int = 0
+    measured_at: int = 0
+    measured: int = 0
+    """Held-out examples read so far."""
+    distilled: int = 0
+    """The teacher's examples trained on so far."""
+    owed: float = 0.0
+    """Examples that the pace has asked for, and that have not been trained on."""
+    unit: float = 0.0
+    """The strength at which the penalty's value equalled the drift."""
+    quadratic: float = 0.0
+    """The penalty's value at strength 1, at the last measurement."""
     history: list[Measurement] = field(default_factory=list)
 
 
 class Budget:
-    """Keeps forgetting within a limit, by setting a penalty's strength while the model trains.
+    """Keeps one drift within a limit, by feedback on the limit's Lagrange multiplier λ.
 
         minimise the loss, subject to drift() ≤ limit
 
-    The strength is zero until the drift nears the limit, so a loose limit changes nothing. From
-    then on, feedback holds the drift a little under it. The strength that the penalty had does not
-    matter. Each measurement reads a few hundred predictions in turn, and `finish` reads them all.
+    λ weighs distillation on `teacher`, and sets the strength of `penalty`. It is zero until the
+    drift nears the limit, so a loose limit changes nothing, and the strength that the penalty had
+    does not matter. `DriftLimit` is made of one `Budget` for each kind of input.
 
     Args:
-        penalty: A consolidated `Penalty`.
+        penalty: A consolidated `Penalty`, or `None` to keep the limit by distillation alone.
         drift: A `Drift` of the same model, on inputs that the penalty was not measured on.
         limit: In nats a prediction.
-        every: Steps between measurements. By default they are frequent at first, and later come
-            after ten steps for each batch that they read.
+        every: Steps between measurements of a few hundred of `drift`'s predictions. By default
+            they are frequent at first, and rare while the drift is far under the limit. The
+            teacher's examples serve as measurements too, when they are first trained on.
         teacher: A second `Drift`, on other inputs, for `loss` to distil on.
-        pace: How many of the teacher's examples a step takes; 0.5 is one at every other step.
+        pace: How many of the teacher's examples a step takes; 0.5 is one at every other step. It
+            takes fewer while the drift is well under the limit.
 
     Example:
         >>> model, old = torch.nn.Linear(4, 3), torch.randn(2, 64, 4)
@@ -87,7 +93,7 @@ class Budget:
 
     def __init__(
         self,
-        penalty: Penalty,
+        penalty: Penalty | None,
         drift: Drift,
         *,
         limit: float,
@@ -100,8 +106,7 @@ class Budget:
         self._limit = check_number("limit", limit, zero=False)
         self._every = None if every is None else check_count("every", every)
         self._pace = check_number("pace", pace, zero=False)
-        self._steering = Steering(alone=teacher is None)
-        self._clock = _Clock(due=self._every or 1)
+        self._controller, self._progress = Controller(), _Progress()
 
     @property
     def limit(self) -> float:
@@ -109,157 +114,175 @@ class Budget:
         return self._limit
 
     @property
+    def multiplier(self) -> float:
+        """λ: what a nat of drift costs now, in nats of loss."""
+        return self._controller.multiplier(self._limit)
+
+    @property
+    def strength(self) -> float:
+        """What λ makes the penalty's strength, or λ itself if there is no penalty."""
+        return self.multiplier * (1.0 if self.penalty is None else self._progress.unit)
+
+    @property
     def history(self) -> list[Measurement]:
         """The step, the drift and the strength at each measurement, those of `finish` included."""
-        return list(self._clock.history)
+        return list(self._progress.history)
 
     @property
     def state_bytes(self) -> int:
         """The size of what the drift and the teacher hold."""
         return sum(each.state_bytes for each in self._drifts.values())
 
+    @cached_property
+    def processes(self) -> Processes:
+        """Those that train the model together. Read it once training has begun."""
+        given = self.drift.processes
+        return given if given.size > 1 else replicas_of(self.drift.model)
+
     def loss(self) -> Tensor:
         """Distillation on the teacher, weighted by the feedback, to add to a step's loss.
 
         It is a zero without a graph if there is no teacher, or no need of it at this step.
         """
-        steps, price = self._clock.steps, self._steering.price(self._limit)
-        examples = math.floor((steps + 1) * self._pace) - math.floor(steps * self._pace)
-        if self.teacher is None or not price or not examples:
+        progress, examples = self._progress, max(1, round(self._pace))
+        if self.teacher is None or not self.multiplier:
             return torch.zeros(())
-        return _DISTILLED * price * examples / self._pace * self.teacher.loss(examples)
+        # Fewer passes, each with more weight, while the drift is under its target.
+        pace = self._pace * min(max(self._controller.ratio, START), 1.0)
+        progress.owed += pace
+        if progress.owed < examples * (1 - 1e-9):
+            return torch.zeros(())
+        loss = self.teacher.loss(examples, start=progress.distilled)
+        progress.owed, progress.distilled = progress.owed - examples, progress.distilled + examples
+        if self._measures_on_teacher and progress.steps > progress.measured_at:
+            self._update(float(loss.detach()))
+        return self.multiplier * examples / pace * loss
 
     def step(self) -> None:
         """Call it after each `optimizer.step()`. Now and then it measures and sets the strength."""
-        clock, steering = self._clock, self._steering
-        if clock.steps + 1 >= clock.due:
-            examples, batches = self._subsample()
-            drift = self._measure(examples, clock.next_piece)
-            waited, clock.last = clock.steps + 1 - clock.last, clock.steps + 1
-            steering.update(drift, self._limit, self._quadratic(), waited)
-            clock.next_piece += examples
-            clock.due = clock.steps + 1 + self._wait(drift, batches)
-            clock.history.append(Measurement(clock.steps + 1, drift, self._strength))
-        clock.steps += 1
-        self.penalty.strength = self._strength
+        progress = self._progress
+        progress.steps += 1
+        if progress.steps - progress.measured_at >= self._steps_between():
+            examples = self._subsample
+            drift = self.drift.measure(examples, start=progress.measured).mean
+            progress.measured += examples
+            self._update(drift)
+        if self.penalty is not None:
+            self.penalty.strength = self.strength
 
     def finish(self) -> float:
         """Measure the whole drift, bring it within the limit if it is not, and return it.
 
         The weights then move back along the line to the penalty's anchors, with a
-        `PulledBackWarning` that says how far. If even the anchors are beyond the limit, it raises
-        `OverLimitError` and leaves the weights as they were.
+        `PulledBackWarning` that says how far. If that and the teacher cannot reach the limit, it
+        raises `OverLimitError` and leaves the weights as they were.
         """
-        reached = drift = self._measure()
-        share = 1.0
-        if reached > self._limit:
-            line = Line(self.penalty._way_back())
-            try:
-                share, drift = retreat(line, self.drift, reached, self._limit)
-                if drift > self._limit:
-                    raise self._out_of_reach(reached, drift)
-            except BaseException:
-                line.move_to(1)
-                raise
-            update_partitions(self.penalty.model)
-        self._clock.history.append(Measurement(self._clock.steps, drift, self.penalty.strength))
-        if share < 1:
-            warnings.warn(
-                f"Training ended at a drift of {reached:.3g}, over the limit of {self._limit:g}. "
-                f"The weights were moved {1 - share:.1%} of the way back to where they began, and "
-                f"the drift is now {drift:.3g}.",
-                PulledBackWarning,
-                stacklevel=2,
-            )
-        return drift
+        anchors = [] if self.penalty is None else anchor_values(self.penalty)
+        reports, _ = pull_back({"": self}, anchors, margin=False)
+        self.record(reports[""].drift)
+        return reports[""].drift
 
-    def state_dict(self) -> dict[str, Any]:
-        """A copy of the feedback's state, with the drift's and the teacher's."""
-        values: dict[str, Any] = {"steering": asdict(self._steering), "clock": vars(self._clock)}
-        values |= {"strength": self.penalty.strength, "pace": self._pace}
-        state = headers.header("Budget", values)
-        for role, drift in self._drifts.items():
+    def record(self, drift: float) -> None:
+        """Add a measurement to `history`."""
+        self._progress.history.append(Measurement(self._progress.steps, drift, self.strength))
+
+    def state_dict(self, *, drifts: bool = True) -> dict[str, Any]:
+        """A copy of the feedback's state, with the inputs and predictions of `drifts` if asked."""
+        values = {"controller": asdict(self._controller), "progress": vars(self._progress)}
+        state = headers.header("Budget", values | {"pace": self._pace})
+        for role, drift in self._drifts.items() if drifts else ():
             state |= headers.nested(role, drift.state_dict())
         return state
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], *, drifts: bool = True) -> None:
         """Go on from a `state_dict`, with its strength and pace. The limit stays this budget's."""
-        with headers.reading("Budget", state) as values:
-            steering, clock = Steering(**values["steering"]), _Clock(**values["clock"])
-            clock.history = [Measurement(*entry) for entry in clock.history]
-            for role, drift in self._drifts.items():
+        with headers.reading("Budget", state) as stored:
+            values = migration.budget_values(stored, distils=self.penalty is None)
+            controller = Controller(**values["controller"])
+            progress, pace = _Progress(**values["progress"]), float(values["pace"])
+            progress.history = [Measurement(*entry) for entry in progress.history]
+            for role, drift in self._drifts.items() if drifts else ():
                 drift.load_state_dict(headers.part(role, state))
-            self.penalty.strength, self._pace = values["strength"], float(values["pace"])
-        self._steering, self._clock = steering, clock
+        self._controller, self._progress, self._pace = controller, progress, pace
+        for name in ("_subsample", "_unseen"):
+            vars(self).pop(name, None)
+        if self.penalty is not None:
+            self.penalty.strength = self.strength
 
     @property
     def _drifts(self) -> dict[str, Drift]:
         return {"drift": self.drift} | ({"teacher": self.teacher} if self.teacher else {})
 
+    @cached_property
+    def _subsample(self) -> int:
+        """How many of each process's held-out examples one measurement reads."""
+        sizes = self.processes.gather((self.drift.examples, self.drift.predictions))
+        examples, predictions = map(sum, zip(*sizes, strict=True))
+        each = max(predictions / max(examples, 1), 1)
+        wanted = min(_SUBSAMPLE_PREDICTIONS / each, max(_SUBSAMPLE_EXAMPLES, 8 * self._pace))
+        return math.ceil(max(wanted, 2) / len(sizes))
+
+    @cached_property
+    def _unseen(self) -> int:
+        return min(self.processes.gather(self.teacher.examples if self.teacher else 0))
+
     @property
-    def _strength(self) -> float:
-        return self._steering.price(self._limit) * self._steering.unit
+    def _measures_on_teacher(self) -> bool:
+        """An example that has not been trained on yet gives an unbiased drift."""
+        return self._every is None and self._progress.distilled <= self._unseen
 
-    def _subsample(self) -> tuple[int, int]:
-        """How many examples this process reads next, and in how many batches the busiest does."""
-        drift = self.drift
-        predictions = _GLANCE_PREDICTIONS / max(drift.processes.gather(drift.predictions))
-        shards = drift.processes.gather((drift.examples, len(drift.batches)))
-        share = max(_GLANCE_EXAMPLES / max(examples for examples, _ in shards), predictions)
-        batches = math.ceil(min(share, 1) * max(count for _, count in shards))
-        share = batches / max(count for _, count in shards)
-        return math.ceil(share * drift.examples - 1e-9), batches
-
-    def _measure(self, examples: int | None = None, start: int = 0) -> float:
-        return self.drift.measure(examples, start=start).mean
-
-    def _quadratic(self) -> float:
-        strength, self.penalty.strength = self.penalty.strength, 1.0
-        try:
-            with torch.no_grad():
-                return self.drift.processes.gather(float(self.penalty()))[0]
-        finally:
-            self.penalty.strength = strength
-
-    def _wait(self, drift: float, batches: int) -> int:
+    def _steps_between(self) -> float:
         if self._every is not None:
             return self._every
-        steps, regular = self._clock.steps + 1, min(_STEPS_A_BATCH * batches, _MOST_STEPS)
-        if drift < _FAR * self._limit and not self._strength:
-            return min(steps, regular * _LONGER_WHEN_FAR)
-        return min(math.ceil(steps / 2), regular)
+        if not self.multiplier:  # the drift has taken this long to stay small
+            return min(math.ceil(self._progress.measured_at / 3), _MOST_STEPS_BETWEEN)
+        if self._progress.distilled and self._measures_on_teacher:
+            return _MOST_STEPS_BETWEEN
+        return min(math.ceil(self._progress.measured_at / 8), _STEPS_BETWEEN)
 
-    def _out_of_reach(self, reached: float, least: float) -> OverLimitError:
-        cause = (
-            "Running statistics, as of batch norm, may have moved: train under "
-            "`limpet.freeze_statistics(model)`."
-            if layers_with_statistics(self.penalty.model)
-            else "Something that the penalty does not hold has changed, or the Drift was made at "
-            "other weights than the anchors. Hold all that trains, and make both before training."
+    def _update(self, drift: float) -> None:
+        progress, controller = self._progress, self._controller
+        if not is_sharded(self.drift.model):
+            drift = sum(self.processes.gather(drift)) / self.processes.size
+        if not math.isfinite(drift):
+            raise NotFiniteError(
+                "The drift is not finite: training diverged. Lower the learning rate."
+            )
+        if self.penalty is not None:
+            self._follow_penalty(self.penalty, drift)
+        controller.update(drift, self._limit, progress.steps - progress.measured_at)
+        progress.measured_at = progress.steps
+        self.record(drift)
+
+    def _follow_penalty(self, penalty: Penalty, drift: float) -> None:
+        """Compare the penalty's value with the drift, so that the curvature's scale drops out."""
+        progress, controller = self._progress, self._controller
+        quadratic = sum(self.processes.gather(unit_value(penalty))) / self.processes.size
+        if quadratic > 0 and (controller.integral is None or not progress.unit):
+            progress.unit = drift / quadratic
+        elif (controller.integral or 0) > 0 and quadratic > 30 * progress.quadratic > 0:
+            # The penalty is too stiff for the optimizer's step, and more of it would diverge.
+            controller.ceiling = (controller.integral or 0) - 1
+        progress.quadratic = quadratic
+
+
+def _check_parts(penalty: Penalty | None, drift: Drift, teacher: Drift | None) -> None:
+    if not isinstance(penalty, Penalty) and (penalty is not None or teacher is None):
+        raise BadTypeError(
+            f"`penalty` must be a limpet.Penalty, or None beside a `teacher`, but got {penalty!r}."
         )
-        return OverLimitError(
-            f"The drift is {reached:.3g}, and with every held weight back at its anchor it is "
-            f"{least:.3g}, over the limit of {self._limit:g}. {cause} The weights are as they were."
-        )
-
-
-def _check_parts(penalty: Penalty, drift: Drift, teacher: Drift | None) -> None:
-    if not isinstance(penalty, Penalty):
-        raise BadTypeError(f"`penalty` must be a limpet.Penalty, but got {penalty!r}.")
-    held = set(penalty.model.parameters())
-    for name, each in (
-        {"drift": drift} | ({} if teacher is None else {"teacher": teacher})
-    ).items():
+    drifts = {"drift": drift} | ({} if teacher is None else {"teacher": teacher})
+    for name, each in drifts.items():
         if not isinstance(each, Drift):
             raise BadTypeError(f"`{name}` must be a limpet.Drift, but got {each!r}.")
-        if held.isdisjoint(each.model.parameters()):
-            raise BadValueError(f"`{name}` watches another model than the penalty holds.")
+        if set((penalty or drift).model.parameters()).isdisjoint(each.model.parameters()):
+            raise BadValueError(f"`{name}` measures another model than the one that is held.")
     if teacher is drift:
         raise BadValueError(
             "`teacher` is the Drift that is measured, and the limit would hold on its examples "
             "alone. Give it a Drift on other inputs, such as those that were consolidated."
         )
-    if not penalty.tasks:
+    if penalty is not None and not penalty.tasks:
         raise BadValueError(
             "The penalty holds nothing, so no strength would keep the limit. Call "
             "`penalty.consolidate` or `penalty.load` before creating the Budget."

@@ -1,0 +1,146 @@
+"""The weights that a kind is compared with, and a checksum of the present ones."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from limpet.distributed.fsdp import Sharding, at_rest, local, part_for, processes_of
+from limpet.errors import MismatchError
+from limpet.support.quantised import is_quantised
+from limpet.weights.parameters import named_parameters
+from limpet.weights.statistics import layers_with_statistics
+
+Checksums = dict[str, tuple[float, float, float]]
+"""Each weight's sum, its norm, and the precision of its dtype."""
+
+
+class Anchor:
+    """A copy on the CPU of all that training can change, or of this process's part of it."""
+
+    def __init__(self, model: nn.Module, values: Mapping[str, Tensor] | None = None) -> None:
+        """Of the present weights, or of stored whole `values`."""
+        self._model = model
+        self._values: dict[str, Tensor] = {}
+        weights = _weights(model)
+        for name, stored in (values or {}).items():
+            if name not in weights or not _fits(stored, weights[name]):
+                raise MismatchError(
+                    f"The limit's state holds the weight {name!r} of shape {tuple(stored.shape)}, "
+                    "which this model lacks. Resume with the model that the run began with."
+                )
+            self._values[name] = part_for(weights[name], stored).clone()
+        if values is None:
+            self.extend()
+
+    def extend(self) -> None:
+        """Take in the weights that have begun to train, before they move."""
+        for name, weight in _weights(self._model).items():
+            is_statistic = not isinstance(weight, nn.Parameter)
+            if name not in self._values and (weight.requires_grad or is_statistic):
+                self._values[name] = local(weight).detach().to("cpu", copy=True)
+
+    def pairs(self) -> list[tuple[Tensor, Tensor]]:
+        """Each weight of the model that it holds, with its value."""
+        weights = _weights(self._model)
+        for name, value in self._values.items():
+            # `fully_shard` may have cut the weight since.
+            if name in weights and value.shape == weights[name].shape != local(weights[name]).shape:
+                self._values[name] = part_for(weights[name], value).clone()
+        found = ((local(weights[n]), value) for n, value in self._values.items() if n in weights)
+        return [(weight, value) for weight, value in found if _fits(value, weight)]
+
+    def is_present(self) -> bool:
+        """Whether the model has these weights now, in every process that holds a part of it."""
+        same = all(w.shape == v.shape and w.detach().cpu().equal(v) for w, v in self.pairs())
+        return all(processes_of(self._model).gather(same))
+
+    def equals(self, other: "Anchor") -> bool:
+        mine, theirs = self._values, other._values
+        same = all(name in theirs and value.equal(theirs[name]) for name, value in mine.items())
+        return all(processes_of(self._model).gather(same))
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """The model has these weights in the block."""
+        pairs = [(leading_part(weight, value), value) for weight, value in self.pairs()]
+        present = [weight.to("cpu", copy=True) for weight, _ in pairs]
+        try:
+            with editing(self._model):
+                for weight, value in pairs:
+                    weight.copy_(value)
+            yield
+        finally:
+            with editing(self._model):
+                for (weight, _), value in zip(pairs, present, strict=True):
+                    weight.copy_(value)
+
+    def whole(self) -> dict[str, Tensor]:
+        """Copies, unsharded. Every process of a sharded model calls it."""
+        if (sharding := Sharding.of(self._model)) is None:
+            return {name: value.clone() for name, value in self._values.items()}
+        self.pairs()
+        weights = _weights(self._model)
+        return {
+            name: sharding.shard(weights[name]).join(value).to("cpu", copy=True)
+            for name, value in self._values.items()
+        }
+
+
+def leading_part(weight: Tensor, value: Tensor) -> Tensor:
+    """A weight that has grown is held on its old part."""
+    return weight.detach()[tuple(map(slice, value.shape))]
+
+
+@contextmanager
+def editing(model: nn.Module) -> Iterator[None]:
+    """For writing to the model's weights."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        if (sharding := Sharding.of(model)) is not None:
+            sharding.forget_gathered()
+        yield
+
+
+def checksums(model: nn.Module) -> Checksums:
+    """They do not depend on how the model is sharded, up to rounding."""
+    weights, sharding = _weights(model), Sharding.of(model)
+    rows = []
+    for weight in weights.values():
+        part = local(weight).detach()
+        counts = sharding is None or sharding.shard(weight).is_first_copy
+        wide = torch.promote_types(part.dtype, torch.float32)
+        norm = torch.linalg.vector_norm(part, dtype=wide)
+        rows.append(torch.stack([part.sum(dtype=wide), norm.square()]).cpu().double() * counts)
+    totals = processes_of(model).add_up(torch.stack(rows)).tolist()
+    return {
+        name: (total, square**0.5, torch.finfo(weight.dtype).eps)
+        for (name, weight), (total, square) in zip(weights.items(), totals, strict=True)
+    }
+
+
+def first_difference(saved: Checksums, present: Checksums) -> str | None:
+    """The name of a weight that differs by more than a change of dtype would explain."""
+    for name, (total, norm, precision) in saved.items():
+        if name not in present:
+            return name
+        tolerance = max(4 * precision, 4 * present[name][2], 1e-4) * norm + 1e-6 * abs(total)
+        if max(abs(total - present[name][0]), abs(norm - present[name][1])) > tolerance:
+            return name
+    return None
+
+
+def _weights(model: nn.Module) -> dict[str, Tensor]:
+    with at_rest(model):
+        found = named_parameters(model)
+    weights = {n: p for n, p in found.items() if p.is_floating_point() and not is_quantised(p)}
+    for name, layer in layers_with_statistics(model).items():
+        weights |= {f"{name}.{key}": getattr(layer, key) for key in ("running_mean", "running_var")}
+    return weights
+
+
+def _fits(value: Tensor, weight: Tensor) -> bool:
+    sizes = zip(value.shape, weight.shape, strict=False)
+    return value.ndim == weight.ndim and all(old <= new for old, new in sizes)

@@ -1,0 +1,207 @@
+"""Bringing weights that training left over a limit back within it."""
+
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from limpet.distributed.deepspeed import partitioned, update_partitions
+from limpet.distributed.fsdp import local
+from limpet.distributed.replicas import average_gradients, broadcast_weights
+from limpet.drift import KindReport
+from limpet.errors import NotFiniteError, OverLimitError, PulledBackWarning
+from limpet.limit.anchor import editing, leading_part
+from limpet.support.precision import widen
+from limpet.weights.statistics import layers_with_statistics
+
+if TYPE_CHECKING:
+    from limpet.limit.budget import Budget
+
+_AIM, _CLOSE_ENOUGH = 0.97, 0.9
+_TRIES = 10
+_LARGEST_MARGIN = 1 / 3
+_ROUNDS, _STEPS_A_ROUND = 16, 4
+
+Reports = dict[str, KindReport]
+Anchors = Sequence[tuple[Tensor, Tensor]]
+"""This process's part of each parameter, with the values to move it towards."""
+
+
+def pull_back(
+    budgets: Mapping[str, "Budget"], anchors: Anchors, *, margin: bool, tolerated: float = 0.0
+) -> tuple[Reports, str | None]:
+    """Each kind's report once all are within their limits, and what was done to get there.
+
+    The weights are interpolated towards the anchors. Where those are over a limit too, as with a
+    new class, steps of distillation find a point to interpolate towards. With `margin`, the drift
+    stays a standard error under the limit. A move of more than `tolerated` of the way warns.
+    """
+    kinds = _Kinds(budgets, margin)
+    reached = kinds.measure()
+    if (excess := kinds.excess(reached)) <= 1:
+        return reached, None
+    worst = max(reached, key=lambda name: kinds.excess({name: reached[name]}))
+    line, towards = _Line(kinds, anchors), "back to where they began"
+    with line.undone_by_error():
+        share, reports = _search(line, excess)
+    if kinds.excess(reports) > 1:
+        line.move_to(1)
+        line, towards = _descent(kinds, reached[worst], worst), "to a point that distillation found"
+        with line.undone_by_error():
+            share, reports = _search(line, excess)
+    message = (
+        f"The drift had reached {_described(reached[worst], worst)}. The weights were moved "
+        f"{1 - share:.1%} of the way {towards}, and it is now {reports[worst].drift:.3g}."
+    )
+    if 1 - share > tolerated:
+        warnings.warn(message, PulledBackWarning, stacklevel=3)
+    return reports, message
+
+
+def _described(report: KindReport, name: str) -> str:
+    kind = f" on {name!r}" if name else ""
+    return f"{report.drift:.3g} ± {report.error:.2g}{kind}, for a limit of {report.limit:g}"
+
+
+class _Kinds:
+    def __init__(self, budgets: Mapping[str, "Budget"], margin: bool) -> None:
+        self.budgets, self._margin = budgets, margin
+        first = next(iter(budgets.values()))
+        self.model, self.processes = first.drift.model, first.processes
+
+    def measure(self) -> Reports:
+        """The first process's, in case they have measured other examples."""
+        reports = {name: each.drift.report(limit=each.limit) for name, each in self.budgets.items()}
+        if not all(math.isfinite(each.drift) for each in reports.values()):
+            raise NotFiniteError(
+                "The drift is not finite: training diverged. Lower the learning rate."
+            )
+        return self.processes.gather(reports)[0]
+
+    def excess(self, reports: Reports) -> float:
+        """The largest ratio of a drift, with its margin, to its limit."""
+
+        def ratio(name: str) -> float:
+            limit, error = self.budgets[name].limit, reports[name].error
+            margin = error / limit if self._margin and math.isfinite(error) else 0.0
+            return reports[name].drift / limit + min(margin, _LARGEST_MARGIN)
+
+        return max(map(ratio, reports), default=math.inf)
+
+
+class _Line:
+    """From the anchors, at 0, to the present weights, at 1."""
+
+    def __init__(self, kinds: _Kinds, anchors: Anchors) -> None:
+        self.kinds = kinds
+        self._ends = [(leading_part(weights, anchor), anchor) for weights, anchor in anchors]
+        self._trained = [weights.to("cpu", copy=True) for weights, _ in self._ends]
+
+    def move_to(self, share: float) -> None:
+        with editing(self.kinds.model):
+            for (weights, anchor), trained in zip(self._ends, self._trained, strict=True):
+                end = widen(trained.to(weights.device))
+                weights.copy_(end if share == 1 else anchor.to(end).lerp(end, share))
+        broadcast_weights(self.kinds.model, self.kinds.processes)
+        update_partitions(self.kinds.model)
+
+    @contextmanager
+    def undone_by_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            with suppress(Exception):  # the other processes may be gone, after the copy is made
+                self.move_to(1)
+            raise
+
+
+def _search(line: _Line, excess: float) -> tuple[float, Reports]:
+    """The share of the change that is kept, and the reports there: within the limits, or at 0.
+
+    The drift's root is nearly linear in the share, so the first guess is usually the last.
+    """
+
+    def at(share: float) -> tuple[float, float, Reports]:
+        line.move_to(share)
+        try:
+            reports = line.kinds.measure()
+        except NotFiniteError:
+            reports = {}
+        return share, line.kinds.excess(reports), reports
+
+    within, beyond = (0.0, 0.0, Reports()), (1.0, excess, Reports())
+    for tries in range(_TRIES):
+        if tries == 2 and not within[2]:
+            within = at(0.0)
+            if within[1] > 1:
+                break
+        low, high = math.sqrt(within[1]), math.sqrt(beyond[1])
+        part = (math.sqrt(_AIM) - low) / (high - low)
+        part = part if tries < 3 and part > 0 else min(max(part, 0.2), 0.8)
+        tried = at(within[0] + part * (beyond[0] - within[0]))
+        if tried[1] > 1:
+            beyond = tried
+            continue
+        within = tried
+        if within[1] >= _CLOSE_ENOUGH:
+            break
+    line.move_to(within[0])
+    return within[0], within[2]
+
+
+def _descent(kinds: _Kinds, reached: KindReport, name: str) -> _Line:
+    """The line from weights within the limits, which steps of distillation alone have found."""
+    parameters = [p for p in kinds.model.parameters() if p.requires_grad]
+    start = _Line(kinds, [(local(p), local(p)) for p in parameters])
+    gradients, found = [p.grad for p in parameters], None
+    usable = all(each.teacher for each in kinds.budgets.values()) and not partitioned(kinds.model)
+    try:
+        for number in range(_ROUNDS if usable else 0):
+            reports = kinds.measure()
+            over = [each for each in reports if kinds.excess({each: reports[each]}) > _CLOSE_ENOUGH]
+            if kinds.excess(reports) <= 1:
+                found = [local(p).detach().to("cpu", copy=True) for p in parameters]
+                break
+            for step in range(number * _STEPS_A_ROUND, (number + 1) * _STEPS_A_ROUND):
+                _distil(kinds, kinds.budgets[over[step % len(over)]], parameters, step)
+    except NotFiniteError:
+        pass
+    finally:
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
+        start.move_to(1)
+    if found is not None:
+        return _Line(kinds, list(zip(map(local, parameters), found, strict=True)))
+    cause = (
+        "Running statistics, as of batch norm, may have moved: train under "
+        "`limpet.freeze_statistics(model)`."
+        if layers_with_statistics(kinds.model)
+        else "A weight that the limit does not hold has changed, or the model began over the "
+        "limit. Change weights only by training, or raise the limit."
+    )
+    raise OverLimitError(
+        f"The drift is {_described(reached, name)}, and moving the weights back does not bring it "
+        f"within that. {cause} The weights are as training left them."
+    )
+
+
+def _distil(kinds: _Kinds, budget: "Budget", parameters: Sequence[Tensor], step: int) -> None:
+    """A step of Polyak's length, which would take a tenth off a linear drift."""
+    assert budget.teacher is not None
+    for parameter in parameters:
+        parameter.grad = None
+    with torch.enable_grad():
+        (loss := budget.teacher.loss(16, start=16 * step)).backward()
+    average_gradients([p for p in parameters if local(p) is p], kinds.processes)
+    moved = [(local(p), local(p.grad)) for p in parameters if p.grad is not None]
+    own = sum(float(widen(gradient).square().sum()) for _, gradient in moved)
+    squares = kinds.processes.gather(own)
+    square = own if all(local(p) is p for p in parameters) else sum(squares)
+    length = kinds.processes.gather(float(loss.detach()))[0] / 10 / max(square, 1e-30)
+    with editing(kinds.model):
+        for weights, gradient in moved:
+            weights.sub_(gradient, alpha=length)

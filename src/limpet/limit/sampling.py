@@ -1,0 +1,232 @@
+"""Reading a bounded part of a kind's examples, without duplicates, and setting some aside."""
+
+import hashlib
+import random
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, IterableDataset
+
+from limpet.data.batches import Batch, Whole, count_examples, is_empty, take
+from limpet.data.nesting import is_sequence, leaves, tensors, to_device
+from limpet.data.packing import unpacked
+from limpet.distributed.gathering import whole_weights
+from limpet.distributed.processes import Processes
+from limpet.errors import BadTypeError, BadValueError
+from limpet.limit.keep import Keep
+from limpet.support.modes import evaluating
+from limpet.task.cutting import Cutting
+from limpet.task.finished import check_data_arguments
+from limpet.task.running import Runner
+from limpet.weights.parameters import unwrap
+
+MOST_EXAMPLES = 4096
+_MOST_READ = 65_536  # examples of a stream, from which those are drawn
+_HELD_OUT_SHARE = 4
+_HELD_OUT_EXAMPLES = 1024
+_HELD_OUT_TEXTS, _HELD_OUT_TOKENS = 64, 8192
+_ENOUGH_BATCHES = 8
+_CPU = torch.device("cpu")
+
+
+class Split(NamedTuple):
+    """Lists of batches that share no example, and a hash of all the examples in any order."""
+
+    train: list[Batch]
+    held_out: list[Batch]
+    digest: str
+
+
+class _Hashed(NamedTuple):
+    batch: Batch
+    hashes: list[bytes]
+    """One for each example, or a single one if the batch cannot be cut."""
+
+
+def shared_split(model: nn.Module, name: str, keep: Keep, processes: Processes) -> Split:
+    """Of the first process's examples, so that none trains on what another sets aside."""
+    with processes.all_or_none():
+        with whole_weights(model):
+            own = split(model, name, keep) if processes.rank == 0 else None
+        first = processes.gather(own)[0]
+    assert first is not None
+    return first
+
+
+def split(model: nn.Module, name: str, keep: Keep) -> Split:
+    """The same examples give the same split, whatever the random streams hold."""
+    seen: set[bytes] = set()
+    held_out = [] if keep.held_out is None else _distinct(model, name, keep, keep.held_out, seen)
+    train = _distinct(model, name, keep, keep.examples, seen)
+    if not held_out:
+        train, held_out = _set_aside(train)
+    if not (train and held_out):
+        raise BadValueError(
+            f"A part of the kind {name!r} is set aside to measure the drift on, so it needs two "
+            f"different examples or more (two batches, if they cannot be cut), but has {len(seen)}."
+        )
+    digest = keep.digest or hashlib.sha256(b"".join(sorted(seen))).hexdigest()
+    return Split(_enough([b for b, _ in train], 8), [b for b, _ in held_out], digest)
+
+
+def examples_in(batch: Batch) -> int:
+    """The length of its first tensor, which is near enough to size a sample by."""
+    return next((len(tensor) for tensor in tensors(batch) if tensor.ndim), 1)
+
+
+def _set_aside(hashed: list[_Hashed]) -> tuple[list[_Hashed], list[_Hashed]]:
+    """A quarter of the batches or, where they are few, of each one's examples."""
+    if len(hashed) >= _ENOUGH_BATCHES or all(len(hashes) < 4 for _, hashes in hashed):
+        if len(hashed) == 1:
+            hashed = [_rows(hashed[0], [row]) for row in range(len(hashed[0].hashes))]
+        quarter = hashed[: max(1, len(hashed) // _HELD_OUT_SHARE)]
+        count = len(_enough([batch for batch, _ in quarter], 1))
+        return hashed[count:], hashed[:count]
+    train, held_out = [], []
+    for each in hashed:
+        order = sorted(range(len(each.hashes)), key=each.hashes.__getitem__)
+        count = len(order) // _HELD_OUT_SHARE
+        train.append(_rows(each, order[count:]))
+        held_out += [_rows(each, order[:count])] if count else []
+    return train, held_out
+
+
+def _rows(hashed: _Hashed, rows: list[int]) -> _Hashed:
+    if len(rows) == len(hashed.hashes):
+        return hashed
+    return _Hashed(take(hashed.batch, torch.tensor(rows)), [hashed.hashes[row] for row in rows])
+
+
+def _enough(batches: Sequence[Batch], times: int) -> list[Batch]:
+    """The first few. Long texts make many predictions each, so fewer of them will do."""
+    examples = tokens = 0
+    for count, batch in enumerate(batches, start=1):
+        examples += examples_in(batch)
+        if isinstance(batch, Mapping) and isinstance(labels := batch.get("labels"), Tensor):
+            tokens += int((labels != -100).sum()) if labels.ndim == 2 else 0
+        enough_text = examples >= _HELD_OUT_TEXTS * times and tokens >= _HELD_OUT_TOKENS * times
+        if enough_text or examples >= _HELD_OUT_EXAMPLES * times:
+            return list(batches[:count])
+    return list(batches)
+
+
+def _distinct(
+    model: nn.Module, name: str, keep: Keep, batches: Any, seen: set[bytes]
+) -> list[_Hashed]:
+    """Without the examples whose hashes are in `seen`, which gains the others."""
+    _require_batches(name, keep, batches)
+    runner, found = Runner(unwrap(model), keep.forward), []
+    cutting = Cutting(runner, whole_batches=keep.whole_batches)
+    with _seeded():
+        drawn = _drawn(batches) if keep.private else list(batches)
+    _require_batches(name, keep, drawn)
+    with torch.inference_mode(False), torch.enable_grad(), evaluating(model):
+        for batch in (part for each in drawn for part in unpacked(each, pad=keep.forward is None)):
+            if is_empty(batch):
+                continue
+            is_whole = keep.whole_batches or isinstance(
+                cutting.prepare(batch, widened=False), Whole
+            )
+            runner.forget()
+            inputs = batch if keep.forward or is_whole else _inputs(batch)
+            rows = [] if is_whole else range(count_examples(batch))
+            hashes = [_hash(take(inputs, slice(row, row + 1))) for row in rows] or [_hash(inputs)]
+            if new := {each: row for row, each in enumerate(hashes) if each not in seen}:
+                found.append(_rows(_Hashed(batch, hashes), sorted(new.values())))
+                seen.update(new)
+    return found
+
+
+def _require_batches(name: str, keep: Keep, batches: Any) -> None:
+    first = batches[0] if isinstance(batches, list) and batches else torch.zeros(())
+    if batches is None or (keep.forward is None and not tensors(first)):
+        raise BadTypeError(
+            f"The kind {name!r} needs batches of tensors. To make them from strings, chats or "
+            "rows, or to change one of a language model's own kinds, pass it through "
+            "`own_kinds(model, tokenizer, keep)` of limpet.integrations.transformers."
+        )
+    check_data_arguments(batches, keep.likelihood, keep.forward)
+
+
+def _drawn(batches: Iterable[Batch]) -> list[Batch]:
+    """Copies, in random order, drawn evenly from all or from the start of a long stream."""
+    draws, kept, most, read = random.Random(0), list[Batch](), MOST_EXAMPLES, 0
+    shuffled = _shuffled(batches, draws)
+    for place, batch in enumerate(batches if shuffled is None else shuffled):
+        if place == 0:
+            most = max(_ENOUGH_BATCHES, MOST_EXAMPLES // max(1, examples_in(batch)))
+        if (slot := place if place < most else draws.randrange(place + 1)) < most:
+            kept[slot : slot + 1] = [to_device(batch, _CPU, copy=True, widened=False)]
+        read += max(1, examples_in(batch))
+        if len(kept) == most and (shuffled is not None or read >= _MOST_READ):
+            break
+    draws.shuffle(kept)
+    return kept
+
+
+def _shuffled(batches: Iterable[Batch], draws: random.Random) -> Iterable[Batch] | None:
+    """In an order that no sampler's state changes. None if it can only be read from its start."""
+    if isinstance(batches, Sequence):
+        return (batches[place] for place in draws.sample(range(len(batches)), len(batches)))
+    if not isinstance(batches, DataLoader) or isinstance(batches.dataset, IterableDataset):
+        return None
+    if batches.batch_size is None or type(batches).__iter__ is not DataLoader.__iter__:
+        return None
+    places = sorted(batches.sampler)
+    places = draws.sample(places, len(places))
+    return DataLoader(
+        batches.dataset, batches.batch_size, sampler=places, collate_fn=batches.collate_fn
+    )
+
+
+@contextmanager
+def _seeded() -> Iterator[None]:
+    """So that random augmentation gives the same examples when a run resumes."""
+    numpy = sys.modules.get("numpy")
+    streams = [(random.getstate, random.seed, random.setstate)]
+    if numpy is not None:
+        streams.append((numpy.random.get_state, numpy.random.seed, numpy.random.set_state))
+    states = [get() for get, _, _ in streams]
+    try:
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            for _, seed, _ in streams:
+                seed(0)
+            yield
+    finally:
+        for (_, _, restore), state in zip(streams, states, strict=True):
+            restore(state)
+
+
+def _inputs(batch: Batch) -> Batch:
+    """Two examples with one input are the same to the drift, whatever their labels."""
+    if isinstance(batch, Mapping):
+        return {key: batch[key] for key in batch if key not in ("labels", "label")} or batch
+    return batch[0] if is_sequence(batch) else batch
+
+
+def _hash(example: Batch) -> bytes:
+    """Of its values without padding."""
+    if isinstance(example, Mapping):
+        example = [_unpadded(example, key) for key in sorted(example, key=str)]
+    digest = hashlib.blake2b(digest_size=16)
+    for tensor in tensors(example):
+        for part in tensor.unbind() if tensor.is_nested else [tensor.to_dense()]:
+            digest.update(part.flatten().contiguous().view(torch.uint8).numpy())
+    plain = [leaf for leaf in leaves(example) if isinstance(leaf, str | int | float | list | tuple)]
+    digest.update(repr(plain).encode())
+    return digest.digest()
+
+
+def _unpadded(example: Mapping[Any, Any], key: Any) -> Any:
+    values = example[key]
+    for name in sorted(map(str, example), key=len, reverse=True):
+        if name.endswith("attention_mask") and str(key).startswith(name[: -len("attention_mask")]):
+            mask = example[name]
+            fits = isinstance(values, Tensor) and values.shape == getattr(mask, "shape", None)
+            return values[mask != 0] if fits else values
+    return values

@@ -1,0 +1,286 @@
+"""`DriftLimit` in a hand-written loop, judged by brute force on inputs that it never saw."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+import limpet
+from limpet import Keep, errors
+from limpet.limit.controller import Controller
+from tests.drift.test_drift import divergences, through_a_file
+from tests.helpers import mlp, shake
+
+LIMIT = 0.05
+
+
+def points(count, centre, seed):
+    return torch.randn(count, 6, generator=torch.Generator().manual_seed(seed)) + centre
+
+
+def network():
+    torch.manual_seed(0)
+    return shake(mlp(6, 32, 3, dtype=torch.float32))
+
+
+def task(centre=2.0, column=0):
+    inputs = points(256, centre, 7)
+    return inputs, inputs[:, column : column + 3].argmax(1)
+
+
+def train(model, limit, steps, new=None, optimizer=None):
+    inputs, labels = new or task()
+    optimizer = optimizer or torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        F.cross_entropy(model(inputs), labels).backward()
+        if limit is not None:
+            limit.backward()
+        optimizer.step()
+        if limit is not None:
+            limit.step()
+    return F.cross_entropy(model(inputs), labels).item()
+
+
+def true_drift(reference, model, centre):
+    fresh = points(4000, centre, 99)
+    return divergences(reference.eval()(fresh), model.eval()(fresh)).mean().item()
+
+
+def kept(centre=0.0, count=2048):
+    return list(points(count, centre, 1).split(64))
+
+
+def two_kinds():
+    return {"loose": kept(), "tight": Keep(kept(-1.0), max_drift=0.005)}
+
+
+def test_each_kind_ends_near_its_own_limit_without_a_warning():
+    model = network()
+    limit = limpet.DriftLimit(model, two_kinds(), LIMIT)
+    train(model, limit, 150)
+    with warnings.catch_warnings(action="error"):
+        report = limit.finish()
+    assert report.within_limit
+    assert [kind.limit for kind in report.kinds.values()] == [LIMIT, 0.005]
+    assert 0.4 * LIMIT < true_drift(network(), model, 0.0) < 1.15 * LIMIT
+    assert 0.4 * 0.005 < true_drift(network(), model, -1.0) < 1.15 * 0.005
+
+
+def test_feedback_learns_more_than_pulling_a_free_run_back(monkeypatch):
+    def final_loss():
+        limit = limpet.DriftLimit(model := network(), {"old": kept()}, LIMIT)
+        train(model, limit, 100)
+        limit.finish()
+        assert true_drift(network(), model, 0.0) < 1.15 * LIMIT
+        return train(model, None, 0)
+
+    steered = final_loss()
+    monkeypatch.setattr(Controller, "multiplier", lambda *_: 0.0)
+    with pytest.warns(errors.PulledBackWarning):
+        assert steered < final_loss() - 0.1
+
+
+def test_a_loose_limit_equals_plain_training_and_is_seldom_measured():
+    limit = limpet.DriftLimit(model := network(), {"old": kept()}, 100.0)
+    train(model, limit, 100)
+    train(plain := network(), None, 100)
+    assert not limit.finish().notes
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    assert len(limit.budgets["old"].history) < 16
+
+
+def test_the_kind_that_conflicts_with_the_task_is_named():
+    keep = {"far": kept(-6.0), "same": kept(2.0)}
+    limit = limpet.DriftLimit(model := network(), keep, LIMIT)
+    train(model, limit, 80)
+    assert 'keep={"same": limpet.Keep(examples, max_drift=0.2)}' in limit.finish().notes[-1]
+
+
+def test_a_later_kind_is_compared_with_later_weights_and_the_first_stays_put():
+    limit = limpet.DriftLimit(model := network(), {"old": kept()}, LIMIT)
+    train(model, limit, 60)
+    limit.finish()
+    middle = copy.deepcopy(model)
+    limit.add("first task", kept(2.0))
+    train(model, limit, 60, task(-2.0, 3))
+    limit.finish()
+    assert true_drift(network(), model, 0.0) < 1.15 * LIMIT
+    assert true_drift(middle, model, 2.0) < 1.15 * LIMIT < true_drift(network(), model, 2.0)
+
+
+def test_a_second_run_stays_near_the_base_and_keeps_the_first_ones_skill():
+    names = [name for name, layer in network().named_modules() if isinstance(layer, nn.Linear)]
+    model = get_peft_model(network(), LoraConfig(r=3, target_modules=names))
+    first = limpet.DriftLimit(model, {"old": kept()}, LIMIT)
+    train(model, first, 100)
+    first.finish()
+    tuned = copy.deepcopy(model)
+    keep = {"old": Keep(kept(), reference="base"), "skill": kept(2.0)}
+    second = limpet.DriftLimit(model, keep, LIMIT)
+    assert second.report().kinds["old"].drift > 0.4 * LIMIT
+    before = train(model, None, 0, task(-3.0, 3))
+    train(model, second, 100, task(-3.0, 3))
+    second.finish()
+    assert train(model, None, 0, task(-3.0, 3)) < before - 0.1
+    assert true_drift(network(), model, 0.0) < 1.15 * LIMIT
+    assert true_drift(tuned, model, 2.0) < 1.15 * LIMIT
+
+
+def test_the_callers_penalty_keeps_the_limit():
+    penalty = limpet.Penalty(model := network(), limpet.KroneckerFisher(), strength=1e9)
+    limit = limpet.DriftLimit(model, {"old": kept()}, LIMIT, penalty=penalty)
+    train(model, limit, 100)
+    assert limit.budgets["old"].teacher is None
+    assert 0 < penalty.strength < 1e6
+    assert 0.4 * LIMIT < true_drift(network(), model, 0.0) < 1.5 * LIMIT
+
+
+def test_weights_that_are_unfrozen_later_and_running_statistics_are_held():
+    def made():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(6, 12), nn.BatchNorm1d(12), nn.Linear(12, 3))
+
+    (model := made())[0].requires_grad_(False)
+    limit = limpet.DriftLimit(model, {"old": kept()}, 1e-3)
+    model.requires_grad_(True)
+    train(model, limit, 2, optimizer=torch.optim.Adam(model.parameters(), 0.5))
+    with pytest.warns(errors.PulledBackWarning, match="back to where they began"):
+        limit.finish()
+    assert model[1].training
+    assert not model[1].running_mean.any()
+    assert true_drift(made(), model, 0.0) < 1.15e-3
+
+
+def test_distillation_finds_the_limit_where_the_first_weights_are_over_it():
+    model = network()
+    list(model.parameters())[-1].requires_grad_(False)
+    limit = limpet.DriftLimit(model, {"old": kept()}, LIMIT)
+    list(model.parameters())[-1].data[0] += 1.5
+    assert true_drift(network(), model, 0.0) > 2 * LIMIT
+    with pytest.warns(errors.PulledBackWarning, match="distillation found"):
+        limit.finish()
+    assert 0.5 * LIMIT < true_drift(network(), model, 0.0) < 1.15 * LIMIT
+
+
+def test_a_limit_out_of_reach_leaves_the_trained_weights():
+    model = network().requires_grad_(False)
+    list(model.parameters())[-1].requires_grad_(True)
+    limit = limpet.DriftLimit(model, {"old": kept()}, 1e-3)
+    next(model.parameters()).mul_(-1)
+    train(model, limit, 3)
+    trained = copy.deepcopy(model.state_dict())
+    with pytest.raises(errors.OverLimitError, match="'old'"):
+        limit.finish()
+    torch.testing.assert_close(model.state_dict(), trained, rtol=0, atol=0)
+
+
+def test_a_limit_below_the_rounding_noise_names_the_precision():
+    old = [batch.bfloat16() for batch in kept()]
+    with pytest.raises(errors.BadValueError, match=r"precision of torch\.bfloat16"):
+        limpet.DriftLimit(network().bfloat16(), {"old": old}, 1e-7)
+    assert limpet.DriftLimit(network().bfloat16(), {"old": old}, 1e-2).report().drift < 1e-4
+
+
+def test_a_model_that_runs_only_under_autocast_is_measured_so():
+    model = nn.Sequential(network().bfloat16(), nn.Linear(3, 3))
+    limit = limpet.DriftLimit(model, {"old": kept()}, LIMIT, autocast=torch.bfloat16)
+    shake(model)
+    assert limit.report().drift > 0
+
+
+class TestResuming:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def saved():
+        limit = limpet.DriftLimit(model := network(), two_kinds(), LIMIT)
+        train(model, limit, 15, optimizer=(optimizer := torch.optim.Adam(model.parameters(), 0.01)))
+        states = [through_a_file(each.state_dict()) for each in (model, optimizer, limit)]
+        train(model, limit, 10, optimizer=optimizer)
+        return *states, model
+
+    @pytest.mark.parametrize("from_the_checkpoint", [False, True])
+    def test_a_resumed_run_equals_an_unbroken_one(self, saved, from_the_checkpoint):
+        weights, moments, state, unbroken = saved
+        model = network()
+        if from_the_checkpoint:
+            model.load_state_dict(weights)
+        limit = limpet.DriftLimit(model, two_kinds(), LIMIT)
+        limit.load_state_dict(state)
+        model.load_state_dict(weights)
+        (optimizer := torch.optim.Adam(model.parameters())).load_state_dict(copy.deepcopy(moments))
+        train(model, limit, 10, optimizer=optimizer)
+        torch.testing.assert_close(model.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
+
+    def test_the_state_holds_only_the_reference_weights(self, saved):
+        stored = [value for value in saved[2].values() if isinstance(value, torch.Tensor)]
+        torch.testing.assert_close(stored, list(network().parameters()), rtol=0, atol=0)
+
+    @pytest.mark.parametrize(
+        ("keep", "cause"),
+        [
+            ({"loose": kept()}, "kept the kind 'tight'"),
+            ({"loose": kept(), "tight": kept(-1.0, 2047)}, "are not those"),
+            (two_kinds() | {"more": kept()}, "did not keep the kind 'more'"),
+        ],
+    )
+    def test_other_examples_are_refused(self, saved, keep, cause):
+        with pytest.raises(errors.MismatchError, match=cause):
+            limpet.DriftLimit(network(), keep, LIMIT).load_state_dict(saved[2])
+
+    def test_other_weights_are_refused_before_a_step(self, saved):
+        limit = limpet.DriftLimit(network(), two_kinds(), LIMIT)
+        limit.load_state_dict(saved[2])
+        with pytest.raises(errors.MismatchError, match="beside other weights"):
+            limit.backward()
+
+
+class TestSampling:
+    def rows(self, examples):
+        budget = limpet.DriftLimit(network(), {"old": examples}).budgets["old"]
+        first = (lambda batch: batch) if isinstance(examples, list) else (lambda batch: batch[0])
+        return [
+            [float(row[0]) for batch in drift.batches for row in first(batch)]
+            for drift in (budget.drift, budget.teacher)
+        ]
+
+    @pytest.mark.parametrize("size", [4, 160])
+    def test_duplicates_go_before_any_are_set_aside(self, size):
+        held_out, train = self.rows(list(points(16, 0, 1).repeat(10, 1).split(size)))
+        assert len(held_out + train) == len({*held_out, *train}) == 16
+        assert held_out
+
+    def test_a_shuffled_loader_gives_the_same_split_from_all_of_its_data(self):
+        inputs = torch.arange(20_000.0)[:, None].expand(-1, 6)
+        loader = DataLoader(TensorDataset(inputs), 100, shuffle=True)
+        held_out, train = self.rows(loader)
+        assert [held_out, train] == self.rows(loader)
+        assert len(held_out + train) <= 4096
+        assert min(held_out) < 1000 < 19_000 < max(held_out)
+
+    def test_an_endless_stream_is_read_in_part(self):
+        class Endless(IterableDataset):
+            def __iter__(self):
+                while True:
+                    yield (torch.randn(256, 6),)
+
+        assert sum(map(len, self.rows(Endless()))) == 4096
+
+
+def test_mistakes_are_refused():
+    for keep, error, cause in [
+        ({"old": ["some", "strings"]}, errors.BadTypeError, "own_kinds"),
+        ({"old": Keep(max_drift=0.1)}, errors.BadTypeError, "needs batches"),
+        ({"old": [torch.ones(9, 6)]}, errors.BadValueError, "two different examples"),
+        ({"old": Keep(kept(), reference="base")}, errors.BadValueError, "no PEFT adapter"),
+        ({1: kept()}, errors.BadTypeError, "names"),
+    ]:
+        with pytest.raises(error, match=cause):
+            limpet.DriftLimit(network(), keep)
+    with pytest.raises(errors.BadValueError, match="no kind"):
+        limpet.DriftLimit(network(), {}).backward()
