@@ -16,7 +16,7 @@ class DarkReplay(Method):
     def start(self):
         self.kept = []
 
-    def added_loss(self, lesson, inputs, labels, outputs):
+    def added_loss(self, experience, inputs, labels, outputs):
         if not self.kept:
             return None
         old_inputs, old_outputs = map(torch.cat, zip(*self.kept, strict=True))
@@ -24,9 +24,9 @@ class DarkReplay(Method):
         return self.strength * mse_loss(self.model(old_inputs[rows]), old_outputs[rows])
 
     @torch.no_grad()
-    def consolidate(self, lesson):
-        rows = torch.randperm(len(lesson.train), generator=self.generator)
-        inputs, _ = lesson.train.take(rows[: self.options["kept_a_task"]])
+    def consolidate(self, experience):
+        rows = torch.randperm(len(experience.train), generator=self.generator)
+        inputs, _ = experience.train.take(rows[: self.options["kept_a_task"]])
         self.kept.append((inputs, self.model(inputs)))
 
     def state_bytes(self):

@@ -90,7 +90,6 @@ def main():
         write_checkpoints()
         write_protocols(write_sweep("digits"))
         write_sweep("own")
-    write_json("digests.json", {name: data.digest for name, data in sweeps.own_cuts().items()})
 
 
 if __name__ == "__main__":

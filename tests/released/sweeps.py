@@ -1,8 +1,6 @@
-"""The data of the release's sweep on own data, and the other cuts whose digests are kept."""
+"""The data of the release's sweep on own data."""
 
 import numpy as np
-
-from limpet.lab import OwnData
 
 SWEEPS = ("digits", "own")
 
@@ -16,19 +14,6 @@ def arrays(names):
 
 def write_own_data(folder):
     np.savez(folder / "data.npz", **arrays(["10", "2", "Dog", "dog", "cat ", "nan"]))
-
-
-def own_cuts():
-    numbers, others = arrays([3, 5, 8, 13]), arrays([20, 21])
-    floats = {"x": numbers["x"].astype(np.float64) / 4, "y": np.eye(4)[np.arange(120) % 4]}
-    return {
-        "shuffled": OwnData(numbers, classes_per_task=2, shuffle_classes=True, scale=100),
-        "one-hot": OwnData(floats, classes_per_task=2, scenario="class-incremental"),
-        "permuted": OwnData(arrays(["", "b", "a"]), permute=True),
-        "files": OwnData([numbers, others], test_files=[numbers, others]),
-        "disjoint files": OwnData([numbers, others], scenario="class-incremental"),
-        "domains": OwnData([numbers, arrays([5, 21])], scenario="domain-incremental"),
-    }
 
 
 def outcome(results):

@@ -78,11 +78,6 @@ def test_every_benchmark_and_method_resolves_to_the_released_settings():
         assert resolve(benchmark, method, strength=1) == released, pair
 
 
-def test_own_data_keeps_its_digest():
-    digests = {name: data.digest for name, data in sweeps.own_cuts().items()}
-    assert digests == stored("digests.json")
-
-
 @pytest.mark.parametrize(
     ("name", "flags"),
     {

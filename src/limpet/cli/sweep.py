@@ -9,8 +9,7 @@ from limpet.cli.lab_options import DataDir, assigned
 from limpet.errors import BadValueError
 from limpet.lab import terminal
 from limpet.lab.sweeps.display import show_plan, show_results
-from limpet.lab.sweeps.dry_run import check_sweep
-from limpet.lab.sweeps.reading import read_experiment
+from limpet.lab.sweeps.reading import read_for_folder
 from limpet.lab.sweeps.sweeping import sweep
 
 
@@ -38,8 +37,10 @@ def sweep_experiment(
     ] = False,
 ) -> None:
     """Compare methods over strengths and seeds. Start it again to resume."""
-    plan = read_experiment(experiment, **assigned(assignments or []))
+    plan = read_for_folder(experiment, assigned(assignments or []), out)
     if dry_run:
+        from limpet.lab.sweeps.dry_run import check_sweep  # imports torch
+
         notes = check_sweep(
             plan, out, workers=workers, cluster=cluster, data_dir=data_dir, device=device
         )

@@ -34,7 +34,7 @@ def run_demo(out: Path) -> None:
             records[label] = run(resolve(BENCHMARK, method), progress=progress)
     console.print(terminal.summary_table(list(records.values())))
     console.print(
-        "Final: accuracy over all ten tasks at the end. Mean: its average along the way.\n"
+        "Final: accuracy over all ten tasks at the end. Mean: average incremental accuracy.\n"
         "Forgetting: the points that a task lost after it was learned."
     )
     report = out / "report.html"

@@ -49,16 +49,16 @@ def average_so_far(accuracy: Sequence[Sequence[Any]]) -> list[float]:
     return [fmean(row[: trained + 1]) for trained, row in enumerate(accuracy)]
 
 
-def forgetting(accuracy: Sequence[Sequence[Any]]) -> float:
-    """The points that a task loses between its own training and the end; the last loses none."""
-    losses = [accuracy[task][task] - accuracy[-1][task] for task in range(len(accuracy) - 1)]
-    return fmean(losses) if losses else 0.0
-
-
-def backward_transfer(accuracy: Sequence[Sequence[Any]]) -> float | None:
-    """The points that a task gains after its own training (Lopez-Paz and Ranzato 2017)."""
-    gains = [accuracy[-1][task] - accuracy[task][task] for task in range(len(accuracy) - 1)]
-    return fmean(gains) if gains else None
+def matrix_scores(accuracy: Sequence[Sequence[Any]]) -> dict[str, float | None]:
+    """The scores that follow from the accuracy matrix alone. docs/lab.md defines them."""
+    averages, last = average_so_far(accuracy), accuracy[-1]
+    losses = [accuracy[task][task] - last[task] for task in range(len(accuracy) - 1)]
+    return {
+        "final_accuracy": averages[-1],
+        "mean_accuracy": fmean(averages),
+        "forgetting": fmean(losses or [0.0]),
+        "backward_transfer": -fmean(losses) + 0.0 if losses else None,
+    }
 
 
 def forward_transfer(
@@ -70,22 +70,12 @@ def forward_transfer(
     return fmean(accuracy[task - 1][task] - untrained[task] for task in range(1, len(accuracy)))
 
 
-def pooled_accuracy(
-    accuracy: Sequence[Sequence[Any]], test_examples: Sequence[int] | None
-) -> float | None:
-    """At the end, over the test examples of all tasks."""
-    return None if test_examples is None else fmean(accuracy[-1], test_examples)
-
-
 def _scores(outcome: Outcome) -> dict[str, float | None]:
-    averages = average_so_far(outcome.accuracy)
-    return {
-        "final_accuracy": averages[-1],
-        "mean_accuracy": fmean(averages),
-        "forgetting": forgetting(outcome.accuracy),
-        "backward_transfer": backward_transfer(outcome.accuracy),
-        "forward_transfer": forward_transfer(outcome.accuracy, outcome.untrained_accuracy),
-        "pooled_accuracy": pooled_accuracy(outcome.accuracy, outcome.test_examples),
+    accuracy, examples = outcome.accuracy, outcome.test_examples
+    last: list[Any] = accuracy[-1]
+    return matrix_scores(accuracy) | {
+        "forward_transfer": forward_transfer(accuracy, outcome.untrained_accuracy),
+        "pooled_accuracy": None if examples is None else fmean(last, examples),
     }
 
 

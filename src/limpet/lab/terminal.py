@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from rich import box
 from rich.console import Console
 from rich.filesize import decimal
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from limpet.lab.benchmarks.finding import find_benchmark
@@ -32,25 +32,18 @@ def console(*, stderr: bool = False) -> Console:
 
 
 @contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[float], None]]:
-    """A bar on standard error, if that is a terminal."""
+def progress_bar(label: str = "") -> Iterator[Callable[..., None]]:
+    """A bar on standard error, if that is a terminal. Gives a function that updates it."""
     errors = console(stderr=True)
-    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bars:
-        bar = bars.add_task(label, total=1.0)
-        yield lambda done: bars.update(bar, completed=done)
-
-
-@contextmanager
-def status_bar() -> Iterator[tuple[Callable[[float, str], None], Callable[[str], None]]]:
-    """A function that moves a bar and sets its caption, and one that prints a line above it."""
-    errors = console(stderr=True)
-    columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}")
+    columns = (
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}", markup=False),
+    )
     with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bars:
-        bar = bars.add_task("", total=1.0)
-        yield (
-            lambda done, caption: bars.update(bar, completed=done, description=caption),
-            lambda line: errors.print(line, soft_wrap=True),
-        )
+        bar = bars.add_task(label, total=1.0)
+        yield lambda done, text=label: bars.update(bar, completed=done, description=text)
 
 
 def announcement(settings: Settings) -> str:
@@ -90,7 +83,9 @@ def show_record(record: Record) -> None:
     for warning in record["warnings"]:
         out.print(f"Warning: {warning}", style="yellow")
     if record["divergence"]:
-        out.print(f"Diverged. {record['divergence']} Lower the strength or the rate.", style="red")
+        out.print(
+            f"Diverged. {record['divergence']} Lower the strength or learning rate.", style="red"
+        )
 
 
 def summary_table(records: Sequence[Record]) -> Table:

@@ -37,8 +37,8 @@ def test_it_may_cut_a_built_in_data_set(record_of):
     ("body", "message"),
     [
         (NOISE, "Give the number of its tasks"),
-        (PROTOCOL, "dataset must be one of"),
-        (PROTOCOL + NOISE + "    scenario = 'class'", "scenario must be one of"),
+        (PROTOCOL, "dataset must be 'mnist'"),
+        (PROTOCOL + NOISE + "    scenario = 'class'", "scenario must be 'task-incremental'"),
         (PROTOCOL.replace("steps", "step") + NOISE, "Did you mean 'steps'"),
         (PROTOCOL.replace("2", "3") + NOISE, "has only 2 tasks"),
         (PROTOCOL + "    def tasks(self, settings, data_dir): pass", "returned a NoneType"),

@@ -14,12 +14,9 @@ def with_labels(labels, **options):
 @pytest.mark.parametrize(
     ("labels", "message"),
     [
-        (["cat ", "dog"], r"\['cat '\] have space"),
         (["cat", "Dog", "dog"], r"\[\['Dog', 'dog'\]\] differ only"),
         (["1", "1.0", "2"], r"\[\['1', '1.0'\]\] differ only"),
         (["", "None", "cat", "nan"], r"\['', 'None', 'nan'\] look like missing"),
-        (["10", "2"], "'10' comes before '2'.*class_order"),
-        (["task10", "task2"], "'task10' comes before 'task2'"),
     ],
 )
 def test_doubtful_labels_are_named_and_stay_as_they_are(labels, message):
@@ -38,15 +35,17 @@ def test_sound_labels_get_no_warning(labels):
 @pytest.mark.parametrize(
     "ordered", [["-2", "-1", "0.25", "0.5", "2", "10"], ["a", "a2", "a2b3", "a2b10", "a10", "b1"]]
 )
-def test_natural_order_is_an_option(ordered):
-    (data,) = with_labels(ordered, class_order="natural").load()
+def test_numbers_in_labels_are_ordered_by_value(ordered):
+    (data,) = with_labels(ordered).load()
     assert data.names == tuple(ordered)
     assert np.array_equal(data.train_labels, data.train_inputs[:, 0] % len(ordered))
 
 
-def test_the_digest_of_doubtful_labels_is_that_of_stored_runs():
-    labels = ["cat ", "Dog", "dog", "", "nan", "10", "2"]
-    stored = "5a4c477aa1057686be6a9ac2107768ae1c8054a8b575d644487e3d29452b8aef"
-    with pytest.warns(UserWarning, match="The labels|The classes"):
-        assert with_labels(labels).digest == stored
+def test_text_order_is_an_option():
     assert with_labels(["10", "2"], class_order="text").load()[0].names == ("10", "2")
+
+
+def test_space_around_a_label_makes_no_class_of_its_own():
+    with pytest.warns(UserWarning, match=r"around labels such as \['cat '\] is removed"):
+        data = with_labels(["cat", "cat ", "dog"])
+    assert data.digest == with_labels(["cat", "cat", "dog"]).digest

@@ -4,14 +4,14 @@ import torch
 from limpet.lab import resolve
 from limpet.lab.benchmarks.examples import Examples
 from limpet.lab.benchmarks.tasks import Task
-from limpet.lab.methods.lesson import Lesson
+from limpet.lab.methods.experience import Experience
 from limpet.lab.networks.built_in import mlp
 from limpet.lab.training.learner import Learner
 
 
 @pytest.fixture
 def course(tuned):
-    """Makes a learner and its lessons: tasks of two classes each. An input holds its own number."""
+    """Makes a learner and its tasks, of two classes each. Inputs are numbered."""
 
     def make(method, sizes, *, task_known=True, **choices):
         torch.manual_seed(0)
@@ -25,7 +25,7 @@ def course(tuned):
         learner = Learner(model, settings)
         how = {"task_known": task_known, "replays": learner.replays}
         return learner, [
-            Lesson(tasks[: index + 1], settings, torch.Generator(), lambda: None, **how)
+            Experience(tasks[: index + 1], settings, torch.Generator(), lambda: None, **how)
             for index in range(len(tasks))
         ]
 

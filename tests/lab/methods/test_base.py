@@ -11,7 +11,7 @@ HEAD = "import torch, limpet\nfrom limpet.lab import Method\n\nclass Mine(Method
 SHORT = {"tasks": 2, "steps": 2, "hidden": 8}
 HOOKS = "estimator start start_task added_loss after_backward after_step end_task consolidate"
 LISTENING = f"""    heard = []
-    def batches(self, lesson, batches):
+    def batches(self, experience, batches):
         self.heard.append("batches")
         return batches
 
@@ -55,6 +55,25 @@ def test_max_examples_holds_for_an_estimator_that_never_reads_it(mine, own):
     assert "50 examples" in run(resolve("permuted-digits", name, **choices))["penalty"]
 
 
+def test_a_users_estimator_always_gets_the_optimizer(mine):
+    name = mine(
+        "    def estimator(self): return Reading()\n"
+        "class Reading(limpet.Identity):\n"
+        "    def estimate(self, task):\n"
+        "        Mine.steps = [int(each['step']) for each in task.optimizer.state.values()]\n"
+        "        return super().estimate(task)"
+    )
+    run(resolve("permuted-digits", name, **SHORT))
+    assert sys.modules[name.partition(":")[0]].Mine.steps == [2] * 4
+
+
+def test_a_dry_run_fails_where_the_first_consolidation_would(mine, command, tmp_path):
+    name = mine("    def consolidate(self, experience): raise ValueError('no curvature')")
+    (tmp_path / "it.toml").write_text(f'benchmark = "permuted-digits"\nmethods = "{name}"')
+    status, _, err = command("sweep", tmp_path / "it.toml", "--dry-run")
+    assert (status, "no curvature" in err) == (1, True)
+
+
 def test_gradients_that_a_hook_clears_move_nothing(mine):
     name = mine("    def after_backward(self): self.model.zero_grad()")
     record = run(resolve("permuted-digits", name, **SHORT))
@@ -62,7 +81,7 @@ def test_gradients_that_a_hook_clears_move_nothing(mine):
 
 
 def test_old_examples_in_the_batches_must_be_declared(mine, mnist_dir):
-    name = mine("    def batches(self, lesson, batches): return lesson.mixed()")
+    name = mine("    def batches(self, experience, batches): return experience.mixed()")
     with pytest.raises(ExtensionError, match="replays = True"):
         run(resolve("split-mnist", name, **SHORT), data_dir=mnist_dir)
 
@@ -76,7 +95,10 @@ def test_old_examples_in_the_batches_must_be_declared(mine, mnist_dir):
         ("    pass\nMine = 3", "no subclass of limpet.lab.Method"),
         ("    pass\nimport nothing_of_the_kind", "can't be imported"),
         ("    def __init__(self, size): pass", "without arguments"),
-        ("    def added_loss(self, outputs): pass", r"added_loss\(self, lesson, inputs, labels"),
+        (
+            "    def added_loss(self, outputs): pass",
+            r"added_loss\(self, experience, inputs, labels",
+        ),
         ("    def after_stp(self): pass", "'after_step'"),
     ],
 )
@@ -88,9 +110,12 @@ def test_a_mistake_in_the_class_is_named_before_any_run(mine, body, message):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("    def added_loss(self, lesson, x, y, outputs): return outputs.sum(1)", "a scalar"),
-        ("    def added_loss(self, lesson, x, y, outputs): return outputs.sum().item()", "scalar"),
-        ("    def batches(self, lesson, batches): pass", "Return batches"),
+        ("    def added_loss(self, experience, x, y, outputs): return outputs.sum(1)", "a scalar"),
+        (
+            "    def added_loss(self, experience, x, y, outputs): return outputs.sum().item()",
+            "scalar",
+        ),
+        ("    def batches(self, experience, batches): pass", "Return batches"),
     ],
 )
 def test_a_hook_that_returns_the_wrong_thing_is_named(mine, body, message):

@@ -190,7 +190,7 @@ def test_the_command_line_finds_one_in_the_current_folder(
         ({"backbone": "{}:weights"}, "not a torch.nn.Module"),
         ({"backbone": "{}:sized"}, "Give each of its arguments a default"),
         ({"backbone": "{}:absent"}, "Check the backbone's name"),
-        ({"backbone": "{}.py:body"}, "a function at the top level"),
+        ({"backbone": "{}.py:body"}, "a function or class at the top level"),
         ({"backbone": "{}:body", "backbone_size": "64"}, "resize them in it"),
         ({"backbone": " "}, "a folder or module:function"),
         ({"freeze_backbone": "true"}, "freeze_backbone needs a backbone"),

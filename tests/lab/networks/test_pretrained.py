@@ -30,6 +30,13 @@ def saved(folder, kind="resnet"):
             image_size=16,
             patch_size=8,
         ),
+        "segformer": transformers.SegformerConfig(
+            num_encoder_blocks=1,
+            depths=[1],
+            hidden_sizes=[8],
+            num_attention_heads=[1],
+            sr_ratios=[2],
+        ),
     }[kind]
     model = transformers.AutoModelForImageClassification.from_config(config).eval()
     processor = transformers.ViTImageProcessorPil(
@@ -49,7 +56,7 @@ def features_of(dataset, folder):
     return backbone(torch.from_numpy(dataset.scaled(dataset.train_inputs)))
 
 
-@pytest.mark.parametrize("kind", ["resnet", "vit"])
+@pytest.mark.parametrize("kind", ["resnet", "vit", "segformer"])
 @pytest.mark.parametrize(
     ("pixels", "stored"),
     [

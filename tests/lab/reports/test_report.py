@@ -152,7 +152,7 @@ def test_every_departure_is_labelled(swept):
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_the_shipped_experiments_keep_to_the_published_protocol(swept, name, monkeypatch):
-    monkeypatch.setattr("limpet.lab.sweeps.sweeping._check_workplace", lambda *_: None)
+    monkeypatch.setattr("limpet.lab.sweeps.sweeping._check_context", lambda *_: None)
     table, entries = PUBLISHED[name], read_experiment(name).entries
     assert all(
         len(entry.tuning_seeds) == len(entry.seeds) == (table.seeds or 5) for entry in entries

@@ -102,7 +102,7 @@ def test_data_is_found_beside_the_file(read, tmp_path, blobs):
         (SMALLEST.replace("ewc-exact", "ewc-exakt"), "Did you mean 'ewc-exact'"),
         (SMALLEST.replace("digits", "digit"), "Did you mean 'permuted-digits'"),
         (SMALLEST.replace("[1, 10, 1000]", "[]"), "at least one"),
-        (SMALLEST.replace("1000", "nan"), "strengths must be a number"),
+        (SMALLEST.replace("1000", "nan"), "strengths must be a finite"),
         (SMALLEST.replace("[1, 2]", "'1-4000000000'"), "1 to 20,000 seeds"),
         (SMALLEST.replace("[1, 2]", "'1-6000'"), "24,000 runs, past the limit of 20,000"),
         (SMALLEST.encode("utf-16"), "Save it as UTF-8"),
@@ -164,7 +164,8 @@ def test_ranges_and_arrays_are_lists():
 
 
 @pytest.mark.parametrize(
-    ("strengths", "message"), [("1,000", "without commas"), ([1, 1e39], "up to 1e30")]
+    ("strengths", "message"),
+    [("1,000", "without commas"), ([1, 1e39], "less than or equal to 10{30}")],
 )
 def test_strengths_that_cannot_be_meant(read, strengths, message):
     with pytest.raises(ValueError, match=message):

@@ -22,7 +22,7 @@ class Counting(Method):
     def start(self):
         self.steps = 0
 
-    def added_loss(self, lesson, inputs, labels, outputs):
+    def added_loss(self, experience, inputs, labels, outputs):
         self.steps += 1
         return self.steps * outputs.square().mean()
 

@@ -11,7 +11,7 @@ from limpet.lab import resolve
 from limpet.lab.benchmarks.examples import Examples
 from limpet.lab.benchmarks.heads import mean_loss
 from limpet.lab.benchmarks.tasks import Task
-from limpet.lab.methods.lesson import Lesson
+from limpet.lab.methods.experience import Experience
 from limpet.lab.networks.built_in import mlp, reduced_resnet18
 from limpet.lab.training.learner import Learner
 from limpet.lab.training.optimizers import OPTIMIZERS, SCHEDULES
@@ -29,22 +29,22 @@ def two_tasks():
     return [(torch.randn(16, 4).double(), torch.randint(3, (16,))) for _ in range(2)]
 
 
-def lesson(learner, data):
+def experience(learner, data):
     """Every step takes all of the data."""
     task = Task(*[Examples(*data)] * 3, classes=(0, 1, 2), outputs=slice(0, 3))
     settings = replace(learner.methods[0].settings, steps=STEPS, epochs=None)
     so_far = [task] * (learner.penalty.tasks + 1)
-    return Lesson(
+    return Experience(
         so_far, settings, torch.Generator(), lambda: None, task_known=False, replays=False
     )
 
 
 def learn(learner, data):
-    task = lesson(learner, data)
+    task = experience(learner, data)
     for step, batch in enumerate(learner.start_task(task)):
         learner.step(task, batch, step)
     learner.end_task(task)
-    learner.consolidate(lesson(learner, data))
+    learner.consolidate(experience(learner, data))
 
 
 def flat(tensors):
@@ -155,7 +155,7 @@ def test_a_network_that_overflows_or_stands_still_has_diverged(model, method, we
     for parameter in model.parameters():
         parameter.data.fill_(weight)
     with pytest.raises(DegenerateError):
-        learner.consolidate(lesson(learner, two_tasks()[0]))
+        learner.consolidate(experience(learner, two_tasks()[0]))
 
 
 def test_each_example_is_judged_by_its_own_head():

@@ -14,7 +14,7 @@ from digest_helper import pull
 from limpet.lab import Benchmark, Method
 
 class Mine(Method):
-    def added_loss(self, lesson, inputs, labels, outputs):
+    def added_loss(self, experience, inputs, labels, outputs):
         return pull(outputs)  # a comment
 
 class Halves(Benchmark):

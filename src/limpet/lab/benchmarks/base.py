@@ -4,10 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from limpet.errors import BadTypeError, ExtensionError
 from limpet.lab.settings import Settings
+from limpet.lab.values import Anchors, Count, Scenario
+
+Classes = Annotated[Count, Field(ge=2)]
 
 
 class Benchmark:
@@ -26,9 +31,7 @@ class Benchmark:
 
     summary: str = ""
     """The tasks, in a line."""
-    scenario: Literal["task-incremental", "class-incremental", "domain-incremental"] = (
-        "task-incremental"
-    )
+    scenario: Scenario = "task-incremental"
     """Only in the first is the task known at test time, so that it picks the head."""
     protocol: Mapping[str, Any] = {}
     """The settings of its runs. `tasks` must be among them."""
@@ -41,11 +44,11 @@ class Benchmark:
     shuffle_classes: bool = False
     network: str = "mlp"
     """`mlp` or `resnet`. For another, put `model` in the protocol."""
-    ewc_anchors: Literal["latest", "each"] = "latest"
+    ewc_anchors: Anchors = "latest"
     fisher_strength: float = 100.0
     """A guess at a good strength for the exact Fisher, from which the other guesses follow."""
     revision: int = 0
-    """Raise it to retire stored runs after a change that no edit of its code shows, as of data."""
+    """Raise it to invalidate stored runs after a change outside its code, such as of data."""
 
     def __init__(self, /, **attributes: Any) -> None:
         if strange := [name for name in attributes if not hasattr(self, name)]:
@@ -56,9 +59,9 @@ class Benchmark:
     def cuts_dataset(self) -> bool:
         return type(self).tasks is Benchmark.tasks
 
-    def but(self, **attributes: Any) -> Benchmark:
-        """The same benchmark, with some attributes changed."""
-        return type(self)(**vars(self) | attributes)
+    @property
+    def task_known(self) -> bool:
+        return self.scenario == "task-incremental"
 
     def tasks(self, settings: Settings, data_dir: Path | None) -> Sequence[Any]:
         """The data of each task, in any form that `OwnData` takes.

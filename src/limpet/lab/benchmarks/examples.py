@@ -65,6 +65,16 @@ class Examples:
             inputs = inputs.flatten(1).index_select(1, self.pixel_order).view(inputs.shape)
         return inputs, labels
 
+    def first(self, count: int) -> "Examples":
+        inputs = self.inputs
+        if isinstance(inputs, Stream):
+            return replace(
+                self,
+                inputs=replace(inputs, inputs=inputs.inputs[:count]),
+                labels=self.labels[:count],
+            )
+        return replace(self, inputs=inputs[:count], labels=self.labels[:count])
+
     def for_many_passes(self) -> "Examples":
         """The same examples, with their permutation applied once if they are in memory."""
         if isinstance(self.inputs, Stream):

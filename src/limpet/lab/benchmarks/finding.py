@@ -1,22 +1,25 @@
 """What a benchmark's name stands for: a built-in one, or a user's class."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from limpet.errors import BadValueError, ExtensionError
 from limpet.lab.benchmarks import BENCHMARKS, Benchmark
+from limpet.lab.benchmarks.base import Classes
 from limpet.lab.settings import SETTABLE_KEYS
 from limpet.lab.user_code.classes import class_name, code_of, find_class
-from limpet.lab.values import checked, choice, optional, positive, unknown, whole
+from limpet.lab.values import Anchors, Choice, OrNone, Positive, Scenario, checked, unknown
 
 _USUAL_PROTOCOL = {"hidden": (100, 100), "batch_size": 128}
-_DATASET = choice("mnist", "cifar10", "digits")
-_READERS = {
-    "scenario": choice("task-incremental", "class-incremental", "domain-incremental"),
-    "network": choice("mlp", "resnet"),
-    "classes_per_task": optional(whole(2)),
-    "first_task_classes": optional(whole(2)),
-    "ewc_anchors": choice("latest", "each"),
-    "fisher_strength": positive,
+_DATASET = Choice[Literal["mnist", "cifar10", "digits"]]
+_Network = Choice[Literal["mlp", "resnet"]]
+_Classes = OrNone[Classes]
+_TYPES = {
+    "scenario": Scenario,
+    "network": _Network,
+    "classes_per_task": _Classes,
+    "first_task_classes": _Classes,
+    "ewc_anchors": Anchors,
+    "fisher_strength": Positive,
 }
 
 
@@ -47,8 +50,8 @@ def find_benchmark(given: str | type[Benchmark]) -> Found:
 
 def _complete(benchmark: Benchmark) -> None:
     """Check what a user's class says, and fill in what it leaves out."""
-    for attribute, reader in _READERS.items():
-        setattr(benchmark, attribute, checked(attribute, reader, getattr(benchmark, attribute)))
+    for attribute, kind in _TYPES.items():
+        setattr(benchmark, attribute, checked(attribute, kind, getattr(benchmark, attribute)))
     protocol = benchmark.protocol
     if strange := [key for key in protocol if key not in SETTABLE_KEYS]:
         raise unknown("setting in its protocol:", strange[0], SETTABLE_KEYS)

@@ -1,5 +1,6 @@
 """From a benchmark to the tasks of one run."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,12 +13,13 @@ from limpet.lab.benchmarks.own_data import OwnData
 from limpet.lab.benchmarks.tasks import Task, make_tasks, task_per_dataset
 from limpet.lab.data import DATASETS
 from limpet.lab.data.dataset import Dataset
-from limpet.lab.data.own import load_own
+from limpet.lab.data.own import read_own
 from limpet.lab.data.seeding import seeded
+from limpet.lab.data.sources import as_source
 from limpet.lab.settings import Settings
 
 
-class Course(NamedTuple):
+class TaskSet(NamedTuple):
     benchmark: Benchmark
     tasks: list[Task]
     outputs: int
@@ -26,13 +28,13 @@ class Course(NamedTuple):
     """That of the first task. The others' inputs have the same form."""
 
 
-def load_course(
+def load_tasks(
     source: Benchmark | OwnData,
     settings: Settings,
     data_dir: Path | None,
     device: torch.device,
     convert: Callable[[list[Dataset]], list[Dataset]] = list,
-) -> Course:
+) -> TaskSet:
     """`convert` may replace the data sets, unless the tasks are to permute their inputs."""
     if isinstance(source, OwnData):
         benchmark, datasets = source.benchmark, source.load()
@@ -40,26 +42,26 @@ def load_course(
         benchmark, datasets = source, [DATASETS[source.dataset](data_dir)]
     else:
         datasets = _users_datasets(source, settings, data_dir)
-        return _apart(convert(datasets), source, settings, device)
+        return _one_task_each(convert(datasets), source, settings, device)
     if len(datasets) > 1:
-        return _apart(convert(datasets), benchmark, settings, device)
+        return _one_task_each(convert(datasets), benchmark, settings, device)
     if benchmark.classes_per_task is not None:
         datasets = convert(datasets)
-    return cut_course(datasets[0], benchmark, settings, device)
+    return split_dataset(datasets[0], benchmark, settings, device)
 
 
-def cut_course(
+def split_dataset(
     dataset: Dataset, benchmark: Benchmark, settings: Settings, device: torch.device
-) -> Course:
+) -> TaskSet:
     tasks = make_tasks(dataset, benchmark, settings, device)
-    return Course(benchmark, tasks, dataset.classes, dataset)
+    return TaskSet(benchmark, tasks, dataset.classes, dataset)
 
 
-def _apart(
+def _one_task_each(
     datasets: Sequence[Dataset], benchmark: Benchmark, settings: Settings, device: torch.device
-) -> Course:
+) -> TaskSet:
     tasks = task_per_dataset(datasets, benchmark, settings, device)
-    return Course(benchmark, tasks, tasks[-1].outputs.stop, datasets[0])
+    return TaskSet(benchmark, tasks, tasks[-1].outputs.stop, datasets[0])
 
 
 def _users_datasets(
@@ -78,4 +80,7 @@ def _users_datasets(
             f"{settings.benchmark} has only {len(sources)} tasks, but tasks is {settings.tasks}. "
             "Ask for fewer."
         )
-    return load_own(sources, (), benchmark.scenario, None)
+    datasets, _, remarks = read_own(list(map(as_source, sources)), (), benchmark.scenario)
+    for remark in remarks:
+        warnings.warn(remark, stacklevel=1)
+    return datasets

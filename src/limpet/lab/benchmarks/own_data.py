@@ -6,25 +6,29 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import Field
 
 from limpet.errors import BadValueError, MismatchError
 from limpet.lab.benchmarks import Benchmark
+from limpet.lab.benchmarks.base import Classes
 from limpet.lab.values import (
+    Choice,
+    Count,
+    Flag,
+    Positive,
+    Scenario,
+    Several,
     checked,
-    choice,
-    flag,
-    optional,
-    positive,
-    several,
-    whole,
+    checked_or_none,
 )
 
 if TYPE_CHECKING:
     import torch.utils.data
 
     from limpet.lab.data.dataset import Dataset
-    from limpet.lab.data.own import Reading
+    from limpet.lab.data.own import LoadedData
 
     Given = (
         str
@@ -37,11 +41,11 @@ if TYPE_CHECKING:
 OWN_DATA = "own-data"
 """What `Settings.benchmark` holds. `Settings.data` tells one user's data from another's."""
 
-_SCENARIO = choice("task-incremental", "class-incremental", "domain-incremental")
+_ORDER = Choice[Literal["natural", "text"]]
 _PROTOCOL = {"epochs": 5, "hidden": (100, 100), "batch_size": 128}
 _PERMUTED_TASKS = 10
 _MAX_FILES = 1000
-_MAX_IMAGE_SIDE = 4096
+_SIDES = Several[Annotated[Count, Field(le=4096)]]
 
 
 class OwnData:
@@ -56,11 +60,6 @@ class OwnData:
         record = run(resolve(data, "ewc-exact", strength=100), data=data)
     """
 
-    # For objects that were pickled without them.
-    _class_order: str | None = None
-    _image_size: tuple[int, int] | None = None
-    _image_shape: tuple[int, ...] | None = None
-
     def __init__(
         self,
         files: Given | Sequence[Given],
@@ -74,24 +73,35 @@ class OwnData:
         first_task_classes: int | None = None,
         class_order: str | None = None,
         image_size: int | tuple[int, int] | None = None,
+        trim_labels: bool | None = None,
     ) -> None:
+        given = {key: value for key, value in locals().items() if value is not None}
         self._files, self._test_files = _sources(files, "files"), _sources(test_files, "test_files")
-        self._scale = checked("scale", optional(positive), scale)
-        self._class_order = checked("class_order", optional(choice("natural", "text")), class_order)
-        self._image_size = checked("image_size", optional(_height_and_width), image_size)
-        size = checked("classes_per_task", optional(whole()), classes_per_task)
-        first = checked("first_task_classes", optional(whole(2)), first_task_classes)
+        self.options = {key: given[key] for key in given if key != "self"} | {
+            "files": self._files,
+            "test_files": self._test_files,
+        }
+        """The arguments that were given."""
+        self._reading = {
+            "scale": checked_or_none("scale", Positive, scale),
+            "class_order": checked_or_none("class_order", _ORDER, class_order) or "natural",
+            "trim_labels": checked_or_none("trim_labels", Flag, trim_labels) is not False,
+            "image_size": _height_and_width(image_size),
+        }
+        size = checked_or_none("classes_per_task", Count, classes_per_task)
+        first = checked_or_none("first_task_classes", Classes, first_task_classes)
         first = None if first == size else first
-        shuffled = checked("shuffle_classes", flag, shuffle_classes)
-        permuted = checked("permute", flag, permute)
+        shuffled = checked("shuffle_classes", Flag, shuffle_classes)
+        permuted = checked("permute", Flag, permute)
         usual = "domain-incremental" if permuted else "task-incremental"
-        self._scenario = checked("scenario", _SCENARIO, scenario or usual)
+        self._scenario = checked("scenario", Scenario, scenario or usual)
         self.has_file_per_task = len(self._files) > 1
         self._check_cut(size, first, shuffled, permuted)
         self._cut = (self._scenario, size, shuffled, permuted, *([first] if first else []))
 
-        (datasets, self._image_shape, remarks), self.digest = self._read()
-        for remark in remarks:  # before the split, which a stray label may be about to spoil
+        (datasets, shape, remarks), self.digest = self._read()
+        self._reading["image_shape"] = shape
+        for remark in remarks:  # before the split, which may fail because of a wrong label
             warnings.warn(remark, stacklevel=2)
         if size is not None:
             tasks = _count_tasks(datasets[0].classes, size, first)
@@ -101,8 +111,8 @@ class OwnData:
             tasks, summary = _PERMUTED_TASKS, "Own data, with its inputs permuted for each task"
         else:
             tasks, summary = len(datasets), "Own data, one file a task"
-        if self._image_shape is not None:
-            summary += f"; images of {'×'.join(map(str, self._image_shape))}"
+        if shape is not None:
+            summary += f"; images of {'×'.join(map(str, shape))}"
         self.benchmark = Benchmark(
             summary=summary,
             dataset=OWN_DATA,
@@ -125,18 +135,10 @@ class OwnData:
             )
         return reading.datasets
 
-    def _read(self) -> tuple[Reading, str]:
+    def _read(self) -> tuple[LoadedData, str]:
         from limpet.lab.data.own import content_digest, read_own
 
-        reading = read_own(
-            self._files,
-            self._test_files,
-            self._scenario,
-            self._scale,
-            class_order=self._class_order,
-            image_size=self._image_size,
-            image_shape=self._image_shape,
-        )
+        reading = read_own(self._files, self._test_files, self._scenario, **self._reading)
         return reading, content_digest(reading.datasets, self._cut)
 
     def _check_cut(
@@ -174,12 +176,12 @@ def _count_tasks(classes: int, size: int, first: int | None) -> int:
     return 1 + later // size
 
 
-def _height_and_width(value: Any) -> tuple[int, int]:
-    sides = several(whole(1, _MAX_IMAGE_SIDE))(
-        value.lower().replace("x", ",") if isinstance(value, str) else value
-    )
+def _height_and_width(value: Any) -> tuple[int, int] | None:
+    value = value.lower().replace("x", ",") if isinstance(value, str) else value
+    if (sides := checked_or_none("image_size", _SIDES, value)) is None:
+        return None
     if len(sides) not in (1, 2):
-        raise ValueError("one number, or a height and a width")
+        raise BadValueError(f"image_size must be one number, or a height and a width: {sides}.")
     return sides[0], sides[-1]
 
 

@@ -1,24 +1,22 @@
 """Cutting a data set into a sequence of tasks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from limpet.errors import BadValueError
 from limpet.lab.benchmarks import Benchmark
-from limpet.lab.benchmarks.examples import Batch, Examples, Stream
+from limpet.lab.benchmarks.examples import Examples, Stream
 from limpet.lab.data.dataset import Dataset
 from limpet.lab.data.lazy import Inputs, LazyInputs
 from limpet.lab.settings import Settings
-
-__all__ = ["Batch", "Examples", "Task", "make_tasks", "task_per_dataset"]
 
 
 @dataclass(frozen=True)
@@ -33,6 +31,13 @@ class Task:
     outputs: slice
     """The network's outputs that stand for these classes. Labels count all of the outputs."""
 
+    def first(self, count: int) -> "Task":
+        return self.mapped(lambda examples: examples.first(count))
+
+    def mapped(self, change: Callable[[Examples], Examples]) -> "Task":
+        train, validation, test = map(change, (self.train, self.validation, self.test))
+        return replace(self, train=train, validation=validation, test=test)
+
 
 def make_tasks(
     dataset: Dataset, benchmark: Benchmark, settings: Settings, device: torch.device
@@ -41,10 +46,10 @@ def make_tasks(
     random = np.random.default_rng(settings.seed)
     size = benchmark.classes_per_task
     if size is None:
-        whole = _task(dataset, np.arange(dataset.classes), 0, settings, random, device)
+        full = _task(dataset, np.arange(dataset.classes), 0, settings, random, device)
         pixels = math.prod(dataset.train_inputs.shape[1:])
         orders = (torch.from_numpy(random.permutation(pixels)) for _ in range(settings.tasks))
-        return [_permuted(whole, order.to(device)) for order in orders]
+        return [full.mapped(partial(replace, pixel_order=order.to(device))) for order in orders]
 
     ends = range(benchmark.first_task_classes or size, dataset.classes + 1, size)
     if settings.tasks > len(ends):
@@ -64,7 +69,7 @@ def make_tasks(
 def task_per_dataset(
     datasets: Sequence[Dataset], benchmark: Benchmark, settings: Settings, device: torch.device
 ) -> list[Task]:
-    """Tasks that came apart. Each has outputs of its own, unless they are domain-incremental."""
+    """One task a data set. Each has outputs of its own, unless they are domain-incremental."""
     random = np.random.default_rng(settings.seed)
     tasks: list[Task] = []
     for dataset in datasets[: settings.tasks]:
@@ -113,13 +118,4 @@ def _task(
         test=examples(dataset.test_inputs, dataset.test_labels, test),
         classes=tuple(names),
         outputs=slice(first_output, first_output + len(classes)),
-    )
-
-
-def _permuted(task: Task, pixel_order: Tensor) -> Task:
-    return replace(
-        task,
-        train=replace(task.train, pixel_order=pixel_order),
-        validation=replace(task.validation, pixel_order=pixel_order),
-        test=replace(task.test, pixel_order=pixel_order),
     )

@@ -15,7 +15,7 @@ _LAYOUT = (
     "photos/train/cat/1.jpg and photos/test/cat/2.jpg."
 )
 # What operating systems and file servers leave behind, besides names that start with a dot.
-_LITTER = {"__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini", "icon\r"}
+_SYSTEM_FILES = {"__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini", "icon\r"}
 _PARTS = {"train": "train|training", "test": "test|testing", "val": "val|valid|validation"}
 
 Route = tuple[str, ...]
@@ -23,7 +23,7 @@ Route = tuple[str, ...]
 
 
 def read_folder(root: Path) -> tuple[dict[str, Labelled], list[str]]:
-    """The examples by part, and what the user should hear of the folder."""
+    """The examples by part, and warnings about the folder."""
     routes = list(_walk(root, ()))
     images = [route for route in routes if Path(route[-1]).suffix.lower() in ENDINGS]
     if not images:
@@ -40,7 +40,7 @@ def read_folder(root: Path) -> tuple[dict[str, Labelled], list[str]]:
         labels = [unicodedata.normalize("NFC", route[depth]) for route in files]
         paths = [root.joinpath(*route) for route in files]
         parts[part] = labelled_images(list(zip(labels, paths, strict=True)))
-        remarks += _doubts_of_depth(files, depth)
+        remarks += _nesting_warnings(files, depth)
         used.update(files)
         homes.add(files[0][:depth])
     # A README or a table beside the classes is usual. Among the images, it may be a lost example.
@@ -61,7 +61,7 @@ def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Route]:
     except OSError as error:
         raise UnreadableError(f"{folder} can't be listed ({error.strerror}).") from error
     for entry in entries:
-        if entry.name.startswith(".") or entry.name.lower() in _LITTER:
+        if entry.name.startswith(".") or entry.name.lower() in _SYSTEM_FILES:
             continue
         if entry.is_dir():
             yield from ((entry.name, *route) for route in _walk(entry, (*above, real)))
@@ -124,7 +124,7 @@ def _part_named(name: str) -> str | None:
     return None
 
 
-def _doubts_of_depth(images: list[Route], depth: int) -> list[str]:
+def _nesting_warnings(images: list[Route], depth: int) -> list[str]:
     """Folders of domains or of tasks look like classes, but hold the same folders each."""
     classes = _by_folder(images, depth)
     first, *others = (set(_by_folder(each, depth + 1)) for each in classes.values())

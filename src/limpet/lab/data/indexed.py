@@ -8,16 +8,11 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from limpet.errors import BadValueError
-from limpet.lab.data.examples import (
-    NAMES,
-    Labelled,
-    as_array,
-    checked_inputs,
-    checked_labels,
-)
+from limpet.lab.data.examples import NAMES, Labelled, as_array, checked_inputs, checked_labels
 from limpet.lab.data.images import as_shown, fitted, shape_of
 from limpet.lab.data.lazy import LazyInputs, Shape, Store, fingerprint
 from limpet.lab.data.seeding import seeded
+from limpet.lab.user_code.importing import user_errors
 
 _KEYS = (NAMES["inputs"] | {"img", "pixel_values"}, NAMES["labels"])
 _READ_TWICE = 64
@@ -76,19 +71,12 @@ class Items(Store):
             )
 
     def _item(self, number: int) -> tuple[Any, NDArray[Any]]:
-        try:
+        with user_errors(f"reading example {number} of the Dataset failed"):
             example, label = _pair(self._dataset[number])
             if isinstance(example, Image.Image):
                 return as_shown(example), as_array(label).squeeze()
             # Copies, for a Dataset may fill one buffer again and again.
             array, label = as_array(example).copy(), as_array(label).squeeze().copy()
-        except Exception as error:  # the user's code may raise anything
-            cause = (
-                error if isinstance(error, BadValueError) else f"{type(error).__name__}: {error}"
-            )
-            raise BadValueError(
-                f"reading example {number} of the Dataset failed: {cause}"
-            ) from error
         return checked_inputs(array[None], "inputs", first=number)[0], label
 
 

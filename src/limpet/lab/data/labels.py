@@ -1,4 +1,4 @@
-"""The order of a user's classes, and the labels that look like slips."""
+"""The order of a user's classes, and the labels that look like typos."""
 
 import math
 import re
@@ -18,7 +18,7 @@ def natural_order(labels: Sequence[Any]) -> list[Any]:
     return sorted(labels, key=lambda label: (_pieces(label), label))
 
 
-def doubts_of_spelling(labels: Sequence[Any]) -> list[str]:
+def spelling_warnings(labels: Sequence[Any]) -> list[str]:
     """Nothing is merged or dropped, since that would be a guess: each stays a class."""
     texts = [label for label in labels if isinstance(label, str)]
     alike = defaultdict(list)
@@ -29,7 +29,6 @@ def doubts_of_spelling(labels: Sequence[Any]) -> list[str]:
         "look like missing values": [
             text for text in texts if _plain(text) in _MISSING or text == "None"
         ],
-        "have space around them": [text for text in texts if text != text.strip()],
         "differ only in case, spacing or spelling": [each for each in alike.values() if each[1:]],
     }
     return [
@@ -38,17 +37,6 @@ def doubts_of_spelling(labels: Sequence[Any]) -> list[str]:
         for fault, some in found.items()
         if some
     ]
-
-
-def doubts_of_order(labels: Sequence[Any]) -> list[str]:
-    for found, expected in zip(labels, natural_order(labels), strict=True):
-        if found != expected:
-            return [
-                f"The classes are in the order of their text, so {found!r} comes before "
-                f'{expected!r}. Set class_order to "natural" to order them by number, or to "text" '
-                "to keep this."
-            ]
-    return []
 
 
 def _number(label: Any) -> float | None:

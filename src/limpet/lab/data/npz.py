@@ -53,19 +53,19 @@ class Archive(Mapping[str, NDArray[Any]]):
     def __getitem__(self, name: str) -> NDArray[Any]:
         try:
             with zipfile.ZipFile(self._path) as archive, archive.open(f"{name}.npy") as stream:
-                objection = _objection(stream, archive.getinfo(f"{name}.npy").file_size)
-                if objection is None:
+                problem = _header_problem(stream, archive.getinfo(f"{name}.npy").file_size)
+                if problem is None:
                     stream.seek(0)
                     return npy.read_array(stream, allow_pickle=False)
         except MemoryError:
-            objection = "does not fit in memory. Save fewer examples, or a narrower type"
+            problem = "does not fit in memory. Save fewer examples, or a narrower type"
         except _UNREADABLE as error:
-            objection = f"is damaged ({error}). Save the file again"
-        raise UnreadableError(f"its array {name!r} {objection}.")
+            problem = f"is damaged ({error}). Save the file again"
+        raise UnreadableError(f"its array {name!r} {problem}.")
 
 
-def _objection(stream: IO[bytes], member_bytes: int) -> str | None:
-    """What speaks against an array, from its header alone and before memory is set aside."""
+def _header_problem(stream: IO[bytes], member_bytes: int) -> str | None:
+    """Why the array can't be read, from its header alone and before memory is allocated."""
     is_first_version = npy.read_magic(stream) == (1, 0)
     read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
     shape, _, dtype = read_header(stream)

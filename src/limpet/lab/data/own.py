@@ -1,7 +1,6 @@
 """A user's sources as data sets, and the digest of their content."""
 
 import hashlib
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,9 +11,9 @@ from limpet.errors import BadValueError
 from limpet.lab.data.dataset import Dataset
 from limpet.lab.data.examples import Labelled
 from limpet.lab.data.images import common_shape
-from limpet.lab.data.labels import doubts_of_order, doubts_of_spelling, natural_order
+from limpet.lab.data.labels import natural_order, spelling_warnings
 from limpet.lab.data.lazy import Inputs, LazyInputs, Shape, Store, content
-from limpet.lab.data.sources import Source, as_source, is_arrays, naming, read_source
+from limpet.lab.data.sources import Contents, Source, naming, read_source
 
 MAX_CLASSES = 10_000
 _TESTED_ONE_IN = 5
@@ -23,55 +22,44 @@ Pair = tuple[Labelled, Labelled]
 """Training and test examples."""
 
 
-class Reading(NamedTuple):
+class LoadedData(NamedTuple):
     datasets: list[Dataset]
     """One a source. They number their classes alike only if domain-incremental."""
     image_shape: Shape | None
     remarks: list[str]
-    """What the user should be warned of."""
-
-
-def load_own(
-    sources: Sequence[Source], test_sources: Sequence[Source], scenario: str, scale: float | None
-) -> list[Dataset]:
-    """The data sets of sources that no `OwnData` stands for."""
-    train, test = (list(map(as_source, each)) for each in (sources, test_sources))
-    reading = read_own(train, test, scenario, scale, class_order="natural")
-    for remark in reading.remarks:
-        warnings.warn(remark, stacklevel=1)
-    return reading.datasets
+    """Warnings for the user."""
 
 
 def read_own(
     sources: Sequence[Source],
     test_sources: Sequence[Source],
     scenario: str,
-    scale: float | None,
     *,
-    class_order: str | None = None,
+    scale: float | None = None,
+    class_order: str = "natural",
+    trim_labels: bool = True,
     image_size: tuple[int, int] | None = None,
     image_shape: Shape | None = None,
-) -> Reading:
+) -> LoadedData:
     """`image_shape` is that of an earlier reading, and spares decoding every image again."""
     remarks: list[str] = []
     tests = test_sources or [None] * len(sources)
-    pairs = [_train_and_test(*each, remarks) for each in zip(sources, tests, strict=True)]
+    pairs = [
+        _train_and_test(*each, trim_labels, remarks) for each in zip(sources, tests, strict=True)
+    ]
     image_shape = image_shape or _image_shape(pairs, image_size)
     pairs = [(_shaped(train, image_shape), _shaped(test, image_shape)) for train, test in pairs]
     _require_alike([part for pair in pairs for part in pair])
     classes = _classes(pairs, scenario)
     for names in classes if scenario == "task-incremental" else [sorted(set().union(*classes))]:
-        remarks += doubts_of_spelling(names)
-    # Arrays keep the order of text, on which the digests of stored runs rest.
-    if class_order == "natural" or (class_order is None and not all(map(is_arrays, sources))):
+        remarks += spelling_warnings(names)
+    if class_order == "natural":
         classes = [natural_order(names) for names in classes]
-    elif class_order is None:
-        remarks += [doubt for names in classes for doubt in doubts_of_order(names)][:1]
     datasets = []
     for source, (train, test), names in zip(sources, pairs, classes, strict=True):
         with naming(source):
             datasets.append(_dataset(train, test, names, scale))
-    return Reading(datasets, image_shape, list(dict.fromkeys(remarks)))
+    return LoadedData(datasets, image_shape, list(dict.fromkeys(remarks)))
 
 
 def content_digest(datasets: Sequence[Dataset], cut: object) -> str:
@@ -85,9 +73,10 @@ def content_digest(datasets: Sequence[Dataset], cut: object) -> str:
     return digest.hexdigest()
 
 
-def _train_and_test(source: Source, test_source: Source | None, remarks: list[str]) -> Pair:
-    found = read_source(source)
-    remarks += found.remarks
+def _train_and_test(
+    source: Source, test_source: Source | None, trim: bool, remarks: list[str]
+) -> Pair:
+    found = _read(source, trim, remarks)
     with naming(source):
         if (train := found.parts.get("train") or found.parts.get("")) is None:
             raise BadValueError("it holds only test examples. Give it as a test file.")
@@ -99,8 +88,7 @@ def _train_and_test(source: Source, test_source: Source | None, remarks: list[st
                 "y_test."
             )
         return (train, found.parts["test"]) if "test" in found.parts else _hold_out_test(train)
-    found = read_source(test_source)
-    remarks += found.remarks
+    found = _read(test_source, trim, remarks)
     with naming(test_source):
         if (test := found.parts.get("test") or found.parts.get("")) is None:
             raise BadValueError(
@@ -118,6 +106,17 @@ def _hold_out_test(examples: Labelled) -> Pair:
     tested[by_class[_TESTED_ONE_IN - 1 :: _TESTED_ONE_IN]] = True
     inputs, labels = examples
     return Labelled(inputs[~tested], labels[~tested]), Labelled(inputs[tested], labels[tested])
+
+
+def _read(source: Source, trim: bool, remarks: list[str]) -> Contents:
+    found = read_source(source)
+    remarks += found.remarks
+    for name, (inputs, labels) in found.parts.items():
+        if trim and labels.dtype.kind == "U":
+            found.parts[name] = Labelled(inputs, trimmed := np.char.strip(labels))
+            if padded := np.unique(labels[labels != trimmed]).tolist():
+                remarks.append(f"The space around labels such as {padded[:5]} is removed.")
+    return found
 
 
 def _images_of(inputs: Inputs) -> Store | None:
@@ -179,9 +178,9 @@ def _dataset(train: Labelled, test: Labelled, names: list[Any], scale: float | N
             f"it has {len(names):,} different labels, outside 2 to {MAX_CLASSES:,}. Check that "
             "the labels name classes."
         )
-    if len(strays := np.setdiff1d(test.labels, names)):
+    if len(unseen := np.setdiff1d(test.labels, names)):
         raise BadValueError(
-            f"the label {strays[0].item()!r} is among its test examples only. Give every class "
+            f"the label {unseen[0].item()!r} is among its test examples only. Give every class "
             "some training examples."
         )
     if len(test.labels) == 0:

@@ -2,22 +2,22 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from limpet.errors import BadValueError, LimpetError, UnreadableError
+from limpet.errors import BadValueError, UnreadableError
 from limpet.lab.data.examples import PARTS, Labelled, find_examples, ignored_names
 from limpet.lab.data.folders import read_folder
 from limpet.lab.data.indexed import labelled_items
 from limpet.lab.data.npz import Archive
 from limpet.lab.data.seeding import seeded
-from limpet.lab.user_code.importing import import_module_of, importing_from
-from limpet.lab.values import checked, function_name
+from limpet.lab.user_code.importing import find_function, importing_from, user_errors
+from limpet.lab.values import QualifiedName, checked, explained
 
 ACCEPTED = (
     "Own data is an .npz file from numpy.savez(path, x=inputs, y=labels); a folder with a folder "
@@ -40,7 +40,7 @@ class Contents(NamedTuple):
 def as_source(given: Any) -> Source:
     """In a form that means the same in another process, and from another folder."""
     if isinstance(given, type | FunctionType):
-        given = checked("The data's function", function_name, given)
+        given = checked("The data's function", QualifiedName, given)
     if isinstance(given, str | os.PathLike):
         return Path(os.path.expanduser(given)).absolute()  # noqa: PTH111
     return given
@@ -62,21 +62,8 @@ def is_list_of_examples(value: Any) -> bool:
     return isinstance(first[1], int | float | str) or getattr(first[1], "shape", None) in ((), (1,))
 
 
-def is_arrays(source: Source) -> bool:
-    """Whether it is an .npz file, or a mapping of what one holds."""
-    if isinstance(source, Path):
-        return source.is_file()
-    return isinstance(source, Mapping) and not _datasets_by_part(source)
-
-
-@contextmanager
-def naming(source: Source) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        kind = type(error) if isinstance(error, LimpetError) else BadValueError
-        name = source if isinstance(source, Path) else "The data"
-        raise kind(f"{name} can't be used: {error}") from error
+def naming(source: Source) -> AbstractContextManager[None]:
+    return explained(f"{source if isinstance(source, Path) else 'The data'} can't be used: ")
 
 
 def _read(source: Source) -> Contents:
@@ -132,14 +119,6 @@ def _names_function(path: Path) -> bool:
 
 
 def _called(name: str) -> Source:
-    module, attribute = import_module_of(name, "data"), name.partition(":")[2]
-    if not callable(function := getattr(module, attribute, None)):
-        raise BadValueError(f"the module {module.__name__!r} has no function {attribute!r}.")
-    try:
-        with seeded(0):  # it may split at random
-            result = function()
-    except Exception as error:  # the user's code may raise anything
-        raise BadValueError(
-            f"calling it with no arguments failed ({type(error).__name__}: {error})."
-        ) from error
-    return as_source(result)
+    function = find_function(name, "data")
+    with user_errors("calling it with no arguments failed"), seeded(0):  # it may split at random
+        return as_source(function())

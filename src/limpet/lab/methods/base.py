@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from limpet.lab.benchmarks.examples import Batch
-    from limpet.lab.methods.lesson import Lesson
+    from limpet.lab.methods.experience import Experience
     from limpet.lab.settings import Settings
 
 
@@ -33,14 +33,14 @@ class Method:
         class Shrinking(Method):
             summary = "Keeps the outputs small"
 
-            def added_loss(self, lesson, inputs, labels, outputs):
+            def added_loss(self, experience, inputs, labels, outputs):
                 return self.strength * outputs.square().mean()
     """
 
     summary: ClassVar[str] = ""
     """What it does, in a line."""
     defaults: ClassVar[Mapping[str, Any]] = {}
-    """Settings that it lays over the benchmark's protocol."""
+    """Settings that override the benchmark's protocol."""
     options: Mapping[str, Any] = {}
     """Settings of its own, each with a default or a `pydantic.Field`. In a run, their values."""
     has_strength: ClassVar[bool] = True
@@ -53,7 +53,7 @@ class Method:
     is_ewc: ClassVar[bool] = False
     """Takes the anchors that the benchmark's paper gives to EWC."""
     revision: ClassVar[int] = 0
-    """Raise it to retire stored runs after a change of results that no edit of its code shows.
+    """Raise it to invalidate stored runs after a change of results that no edit of its code shows.
 
     Built-in methods are known by it alone. This class's own counts for every method.
     """
@@ -91,15 +91,15 @@ class Method:
     def start(self) -> None:
         """Set up its state. The optimizer is made afterwards, from the trainable parameters."""
 
-    def start_task(self, lesson: Lesson) -> None:
+    def start_task(self, experience: Experience) -> None:
         """Before a task's first step, with the model in training mode."""
 
-    def batches(self, lesson: Lesson, batches: Iterable[Batch]) -> Iterable[Batch]:
-        """The task's batches, given the usual endless ones. At most `lesson.steps` are drawn."""
+    def batches(self, experience: Experience, batches: Iterable[Batch]) -> Iterable[Batch]:
+        """The task's batches, given the usual endless ones. One is drawn for each step."""
         return batches
 
     def added_loss(
-        self, lesson: Lesson, inputs: Tensor, labels: Tensor, outputs: Tensor
+        self, experience: Experience, inputs: Tensor, labels: Tensor, outputs: Tensor
     ) -> Tensor | None:
         """A scalar to add to this step's loss. `outputs` are the model's on `inputs`."""
         return None
@@ -110,10 +110,10 @@ class Method:
     def after_step(self) -> None:
         """Once the optimizer has moved the weights and cleared the gradients."""
 
-    def end_task(self, lesson: Lesson) -> None:
+    def end_task(self, experience: Experience) -> None:
         """After a task's last step, and before the model is scored."""
 
-    def consolidate(self, lesson: Lesson) -> None:
+    def consolidate(self, experience: Experience) -> None:
         """Between two tasks: keep what protects this one. By default, add it to the penalty."""
         if self.penalty is None:
             return
@@ -121,9 +121,9 @@ class Method:
         if getattr(estimator, "max_examples", None) == most or type(estimator) is limpet.Identity:
             most = None  # it draws its own subset, or reads no data
         self.penalty.consolidate(
-            lesson.in_order(self.settings.curvature_batch_size, most),
-            forward=lesson.forward,
-            optimizer=self.optimizer() if estimator.reads_momentum else None,
+            experience.in_order(self.settings.curvature_batch_size, most),
+            forward=experience.forward,
+            optimizer=self.optimizer(),
             generator=self.generator,
         )
 

@@ -9,7 +9,7 @@ from limpet.lab.methods.base import Method
 
 if TYPE_CHECKING:
     from limpet.lab.benchmarks.examples import Batch
-    from limpet.lab.methods.lesson import Lesson
+    from limpet.lab.methods.experience import Experience
 
 
 class Unprotected(Method):
@@ -22,5 +22,5 @@ class Joint(Method):
     has_strength = False
     replays = True
 
-    def batches(self, lesson: Lesson, batches: Iterable[Batch]) -> Iterable[Batch]:
-        return lesson.mixed()
+    def batches(self, experience: Experience, batches: Iterable[Batch]) -> Iterable[Batch]:
+        return experience.mixed()

@@ -13,7 +13,7 @@ from limpet.lab.methods.base import Method
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from limpet.lab.methods.lesson import Lesson
+    from limpet.lab.methods.experience import Experience
 
 
 class LearningWithoutForgetting(Method):
@@ -31,20 +31,20 @@ class LearningWithoutForgetting(Method):
         self._previous: nn.Module | None = None
 
     def added_loss(
-        self, lesson: Lesson, inputs: Tensor, labels: Tensor, outputs: Tensor
+        self, experience: Experience, inputs: Tensor, labels: Tensor, outputs: Tensor
     ) -> Tensor | None:
         if self._previous is None:
             return None
         temperature = self.options["temperature"]
         previous, present = self._previous(inputs) / temperature, outputs / temperature
         divergence = outputs.new_zeros(())
-        for head in lesson.earlier_heads:
+        for head in experience.earlier_heads:
             wanted, found = previous[:, head].log_softmax(1), present[:, head].log_softmax(1)
             divergence = divergence + (wanted.exp() * (wanted - found)).sum()
-        terms = len(outputs) * len(lesson.earlier_heads)
+        terms = len(outputs) * len(experience.earlier_heads)
         return divergence * (self.strength * temperature**2 / terms)
 
-    def consolidate(self, lesson: Lesson) -> None:
+    def consolidate(self, experience: Experience) -> None:
         self._previous = self._copy()
 
     def state_dict(self) -> dict[str, Tensor]:

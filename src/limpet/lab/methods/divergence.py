@@ -1,4 +1,4 @@
-"""A run that blows up."""
+"""Detecting that a run has diverged."""
 
 from __future__ import annotations
 

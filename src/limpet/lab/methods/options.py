@@ -3,22 +3,16 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, Field
 from pydantic.fields import FieldInfo
 
-from limpet.errors import BadValueError, ExtensionError
+from limpet.errors import ExtensionError
 from limpet.lab.methods.base import Method
 from limpet.lab.settings import GRID_KEYS, MEANINGS
-from limpet.lab.values import Reader, checked, flag, key_spelling, number
+from limpet.lab.values import Flag, Integer, Number, checked, key_spelling
 
 _TAKEN = {*MEANINGS, *GRID_KEYS, "format", "title", "methods", "device"}
-# Options are typed as settings are: 1e3 is a whole number, and True is none.
-_READERS: dict[type, Reader] = {
-    bool: flag,
-    int: number("a whole number", float.is_integer),
-    float: number("a number", lambda value: True),
-    str: str,
-}
+_TYPES = {bool: Flag, int: Integer, float: Number, str: Annotated[str, BeforeValidator(str)]}
 
 
 def declared_options(method: type[Method]) -> dict[str, FieldInfo]:
@@ -34,7 +28,7 @@ def declared_options(method: type[Method]) -> dict[str, FieldInfo]:
                 f"{method.__name__} can't have an option {key!r}. Choose a name in lower case "
                 "that is no setting yet; to change a setting's default, put it under `defaults`."
             )
-        if type(field.default) not in _READERS:
+        if type(field.default) not in _TYPES:
             raise ExtensionError(
                 f"The option {key!r} of {method.__name__} needs a default that shows its type: a "
                 "number, a string, True or False."
@@ -45,17 +39,8 @@ def declared_options(method: type[Method]) -> dict[str, FieldInfo]:
 def read_options(declared: Mapping[str, FieldInfo], chosen: Mapping[str, Any]) -> dict[str, Any]:
     """The value of every declared option, converted from text if need be."""
     return {
-        key: _read(key, field, chosen[key]) if key in chosen else field.default
+        key: checked(key, Annotated[_TYPES[type(field.default)], field], chosen[key])
+        if key in chosen
+        else field.default
         for key, field in declared.items()
     }
-
-
-def _read(key: str, field: FieldInfo, given: Any) -> Any:
-    kind = type(field.default)
-    value = kind(checked(key, _READERS[kind], given))
-    bounded: Any = Annotated[kind, field]
-    try:
-        return TypeAdapter(bounded).validate_python(value)
-    except ValidationError as error:
-        expected = error.errors()[0]["msg"].removeprefix("Input ")
-        raise BadValueError(f"{key} {expected}; found {given!r:.200}.") from None

@@ -11,7 +11,7 @@ from limpet.lab.settings import Settings
 
 
 class L2(Method):
-    summary = "The same pull on every weight"
+    summary = "The same quadratic penalty on every weight"
     default_strength = 0.01
 
     def estimator(self) -> limpet.Estimator:
@@ -122,7 +122,7 @@ class MergedKronecker(Kronecker):
 
 
 class TunedKronecker(MergedKronecker):
-    summary = "Merged Kronecker with a rate that falls within each task"
+    summary = "Merged Kronecker with a learning rate that falls within each task"
     defaults = {
         "rate": 0.006,
         "momentum": 0.9,
@@ -146,7 +146,7 @@ class RotatedKronecker(TunedKronecker):
 
 
 class PreconditionedKronecker(MergedKronecker):
-    summary = "Merged Kronecker that turns gradients away from old tasks' inputs"
+    summary = "Merged Kronecker that preconditions gradients by old tasks' inputs"
     default_strength = 0.0
     defaults = {
         "optimizer": "sgd",

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from limpet.lab.benchmarks.examples import Batch
-    from limpet.lab.methods.lesson import Lesson
+    from limpet.lab.methods.experience import Experience
 
 
 class Replay(Method):
@@ -30,23 +30,23 @@ class Replay(Method):
         self._seen = 0
 
     def added_loss(
-        self, lesson: Lesson, inputs: Tensor, labels: Tensor, outputs: Tensor
+        self, experience: Experience, inputs: Tensor, labels: Tensor, outputs: Tensor
     ) -> Tensor | None:
         if self._buffer is None:
             return None
         old_inputs, old_labels = self._buffer
         rows = old_labels.new_empty(self.settings.batch_size, device="cpu")
         rows.random_(len(old_labels), generator=self.generator)
-        return self.strength * lesson.loss(self.model(old_inputs[rows]), old_labels[rows])
+        return self.strength * experience.loss(self.model(old_inputs[rows]), old_labels[rows])
 
-    def consolidate(self, lesson: Lesson) -> None:
+    def consolidate(self, experience: Experience) -> None:
         import torch
 
         # A draw from all examples so far. Any even sample of the buffer can stand for the old ones.
-        total = self._seen + len(lesson.train)
+        total = self._seen + len(experience.train)
         drawn = torch.randperm(total, generator=self.generator)[: self.options["buffer_size"]]
         new = drawn[drawn >= self._seen] - self._seen
-        parts = [lesson.train.take(new)] if len(new) else []
+        parts = [experience.train.take(new)] if len(new) else []
         if self._buffer is not None:
             inputs, labels = self._buffer
             kept = torch.randperm(len(labels), generator=self.generator)[: len(drawn) - len(new)]

@@ -12,7 +12,7 @@ from limpet.lab.methods.divergence import require_finite
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from limpet.lab.methods.lesson import Lesson
+    from limpet.lab.methods.experience import Experience
 
 
 class SynapticIntelligence(Method):
@@ -49,7 +49,7 @@ class SynapticIntelligence(Method):
             self._integral[name].addcmul_(self._gradients[name], previous.sub_(weight))
             previous.copy_(weight)
 
-    def consolidate(self, lesson: Lesson) -> None:
+    def consolidate(self, experience: Experience) -> None:
         assert self.penalty is not None
         end, importances = self._weights(), {}
         for name, integral in self._integral.items():
@@ -62,8 +62,8 @@ class SynapticIntelligence(Method):
         require_finite(importances.values(), "importances")
         self.penalty.add(
             importances,
-            batches=lesson.in_order(self.settings.curvature_batch_size),
-            forward=lesson.forward,
+            batches=experience.in_order(self.settings.curvature_batch_size),
+            forward=experience.forward,
             generator=self.generator,
         )
 

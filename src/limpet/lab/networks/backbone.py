@@ -14,6 +14,7 @@ from limpet.lab.data.seeding import seeded
 from limpet.lab.networks.factories import find_factory
 from limpet.lab.networks.pretrained import files_digest, load_pretrained, locate
 from limpet.lab.settings import Settings
+from limpet.lab.user_code.importing import user_errors
 from limpet.lab.values import names_function
 
 AT_ONCE = 32
@@ -66,7 +67,7 @@ class _Pixels(nn.Module):
 
 def backbone_digest(name: str) -> str:
     """Of its weights, and of its code or configuration."""
-    return _called(name)[1] if names_function(name) else files_digest(locate(name))
+    return call_factory(name)[1] if names_function(name) else files_digest(locate(name))
 
 
 def build_backbone(settings: Settings, dataset: Dataset, device: torch.device) -> Backbone:
@@ -74,7 +75,7 @@ def build_backbone(settings: Settings, dataset: Dataset, device: torch.device) -
     name = settings.backbone or ""
     sample = torch.from_numpy(dataset.scaled(dataset.train_inputs[:AT_ONCE]))
     if names_function(name):
-        body, digest = _called(name)
+        body, digest = call_factory(name)
     else:
         folder, pixels = locate(name), _Pixels(dataset)
         _require_pixels(pixels(sample), name)
@@ -87,16 +88,12 @@ def build_backbone(settings: Settings, dataset: Dataset, device: torch.device) -
             "again; on a cluster, give the workers the same code and weights."
         )
     backbone = Backbone(body, frozen=settings.freeze_backbone).to(device).eval()
-    try:
-        with seeded(0), torch.no_grad():
-            backbone.features = backbone(sample[:2].to(device)).shape[1]
-    except Exception as error:  # the user's code may raise anything
-        cause = error if isinstance(error, BadValueError) else f"{type(error).__name__}: {error}"
-        resized = " Try it without backbone_size." if settings.backbone_size else ""
-        raise BadValueError(
-            f"The backbone {name!r} failed on float32 inputs, each of shape "
-            f"{tuple(sample.shape[1:])} ({cause}).{resized}"
-        ) from error
+    failure = (
+        f"The backbone {name!r} failed on float32 inputs, each of shape {tuple(sample.shape[1:])}"
+    )
+    remedy = "Try it without backbone_size." if settings.backbone_size else ""
+    with user_errors(failure, remedy), seeded(0), torch.no_grad():
+        backbone.features = backbone(sample[:2].to(device)).shape[1]
     return backbone
 
 
@@ -110,21 +107,15 @@ def _require_pixels(sample: Tensor, name: str) -> None:
         )
 
 
-def _called(name: str) -> tuple[nn.Module, str]:
+def call_factory(name: str, code: str | None = None) -> tuple[nn.Module, str]:
+    """Its module, and a digest of the weights and of `code`, by default the function's digest."""
     factory = find_factory(name, "backbone")
-    try:
-        with seeded(0):  # so that a layer which it leaves untrained has one digest
-            body = factory.build()
-        if not isinstance(body, nn.Module):
+    digest = hashlib.sha256((code or factory.digest).encode())
+    # Seeded, so that a layer which the function leaves untrained has one digest.
+    with user_errors(f"The backbone {name!r} failed"), seeded(0):
+        if not isinstance(body := factory.build(), nn.Module):
             raise TypeError(f"it returned {type(body).__name__}, not a torch.nn.Module")
         body = deepcopy(body).float()  # the function may keep it, and a run must not train that one
-        digest = hashlib.sha256(str(factory.digest).encode())
         for tensor in (*body.parameters(), *body.buffers()):
-            digest.update(
-                tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
-            )
-    except Exception as error:  # the user's code may raise anything
-        raise BadValueError(
-            f"The backbone {name!r} failed ({type(error).__name__}: {error})."
-        ) from error
+            digest.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
     return body, digest.hexdigest()

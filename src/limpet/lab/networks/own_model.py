@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from limpet.errors import BadValueError, MismatchError
 from limpet.lab.networks.factories import find_factory
 from limpet.lab.settings import Settings
+from limpet.lab.user_code.importing import user_errors
 
 _TRAINED: WeakSet[torch.UntypedStorage] = WeakSet()
 
 
-class _Guarded(nn.Module):
+class _CheckedModel(nn.Module):
     def __init__(self, model: nn.Module, name: str) -> None:
         super().__init__()
         self.model, self._name = model, name
@@ -38,17 +39,13 @@ def build_own_model(name: str, settings: Settings, sample: Tensor, outputs: int)
         )
     shape = tuple(sample.shape[1:])
     offered = {"input_shape": shape, "outputs": outputs, "hidden": settings.hidden}
-    try:
+    remedy = f"It must take a batch of float32 inputs, each of shape {shape}."
+    with user_errors(f"The model {name!r} failed", remedy):
         model = factory.build(**{argument: offered[argument] for argument in factory.arguments})
         if not isinstance(model, nn.Module):
             raise TypeError(f"it returned {type(model).__name__}, not a torch.nn.Module")
         with torch.no_grad():  # also gives lazy layers their sizes
             logits = model.to(sample.device).eval()(sample.clone())
-    except Exception as error:  # the user's code may raise anything
-        raise BadValueError(
-            f"The model {name!r} failed ({type(error).__name__}: {error}). It must take a batch "
-            f"of float32 inputs, each of shape {shape}."
-        ) from error
     found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
     if found != (len(sample), outputs):
         raise BadValueError(
@@ -57,7 +54,7 @@ def build_own_model(name: str, settings: Settings, sample: Tensor, outputs: int)
         )
     _require_trainable(model, name)
     _require_fresh(model, name)
-    return _Guarded(model, name)
+    return _CheckedModel(model, name)
 
 
 def _require_trainable(model: nn.Module, name: str) -> None:
@@ -72,7 +69,7 @@ def _require_trainable(model: nn.Module, name: str) -> None:
 
 
 def _require_fresh(model: nn.Module, name: str) -> None:
-    """A layer that outlives a run would give the next one a head start."""
+    """A layer that outlives a run would start the next one already trained."""
     changing: dict[str, Tensor]
     changing = {key: each for key, each in model.named_parameters() if each.requires_grad}
     changing |= {key: each for key, each in model.named_buffers() if key.endswith("running_mean")}

@@ -50,9 +50,9 @@ def load_pretrained(folder: Path, size: int | None) -> nn.Module:
 
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        config.num_labels = 0  # which leaves the classifier out, and keeps the model's own pooling
+        config.num_labels = 0  # which keeps the model's own pooling, and empties its classifier
         kind = _headless_class(config)
-        # We read the weights, since files in the folder could send Transformers to a pickle.
+        # We read the weights, since files in the folder could make Transformers load a pickle.
         weights = {k: v for file in folder.glob(_WEIGHTS) for k, v in load_file(file).items()}
         model, report = _quietly(
             lambda: kind.from_pretrained(
@@ -61,9 +61,14 @@ def load_pretrained(folder: Path, size: int | None) -> nn.Module:
                 state_dict=weights,
                 dtype=torch.float32,
                 output_loading_info=True,
+                ignore_mismatched_sizes=True,
             )
         )
-        if missing := sorted(report["missing_keys"]):
+        for name, layer in list(model.named_modules()):
+            if isinstance(layer, nn.Linear) and layer.out_features == 0:  # as Segformer leaves it
+                model.set_submodule(name, nn.Identity())
+        unfilled = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+        if missing := sorted(unfilled & model.state_dict().keys()):
             raise ValueError(f"it has no weights for {missing[:5]}")
         colours, own_size = _preparation(folder, config)
     except Exception as error:  # Transformers and safetensors raise errors of many classes
@@ -117,7 +122,7 @@ def _as_images(inputs: Tensor) -> Tensor:
 def _preparation(folder: Path, config: Any) -> tuple[Tensor, tuple[int, int]]:
     """What the model's image processor makes of black, red, green and blue, and their size.
 
-    Processors rescale, normalise and swap channels, all of which these four colours pin down.
+    Processors rescale, normalise and swap channels, all of which these four colours determine.
     """
     from PIL import Image
     from transformers import AutoImageProcessor
@@ -146,7 +151,9 @@ def _quietly(load: Callable[[], Any]) -> Any:
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
-        return load()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Initializing zero-element")
+            return load()
     finally:
         logging.set_verbosity(verbosity)
         if had_bar:
@@ -168,6 +175,6 @@ def _downloaded(name: str) -> Path:
 
 @cache
 def _file_digest(path: Path, *state: int) -> bytes:
-    """`state` retires the answer when the file changes."""
+    """`state` invalidates the cache when the file changes."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").digest()

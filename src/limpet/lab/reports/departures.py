@@ -6,7 +6,7 @@ from typing import Any
 from limpet.lab.benchmarks import BENCHMARKS
 from limpet.lab.methods import METHODS
 from limpet.lab.reports.published import PUBLISHED, PublishedTable
-from limpet.lab.settings import SETTABLE_KEYS, Settings
+from limpet.lab.settings import SETTABLE_KEYS, Settings, format_value
 from limpet.lab.sweeps.estimates import Estimate
 from limpet.lab.sweeps.results import MethodResult
 
@@ -36,15 +36,6 @@ def departures(method: MethodResult) -> list[str]:
     return [*_in_settings(method.entry.final_settings, table), *_in_effort(method, table)]
 
 
-def spelled(value: Any) -> str:
-    """A setting's value as `--set` takes it."""
-    if isinstance(value, tuple):
-        return ",".join(map(spelled, value)) or "[]"
-    if isinstance(value, float):
-        return f"{value:g}"
-    return value if isinstance(value, str) else str(value).lower()
-
-
 def _in_settings(ours: Settings, table: PublishedTable) -> list[str]:
     benchmark = BENCHMARKS[ours.benchmark]
     theirs = Settings(
@@ -63,7 +54,7 @@ def _in_settings(ours: Settings, table: PublishedTable) -> list[str]:
         found.append(f"training softmax over {ours.train_classes} classes (published: not stated)")
         theirs = replace(theirs, train_classes=ours.train_classes)
     for key in SETTABLE_KEYS:
-        used, published = spelled(getattr(ours, key)), spelled(getattr(theirs, key))
+        used, published = format_value(getattr(ours, key)), format_value(getattr(theirs, key))
         if used != published and key not in _IMMATERIAL | _TOLD_APART:
             published = (
                 "all examples" if (key, published) == ("max_examples", "none") else published

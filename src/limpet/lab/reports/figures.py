@@ -62,9 +62,9 @@ def _draw_strengths(
     draw_band(axes, [place(strength) for strength in curve], list(curve.values()), index)
     if method.strength is not None and (best := curve[method.strength]) is not None:
         axes.plot(place(method.strength), best.mean, "o", ms=11, mfc="none", mec=colour)
-    blown = [place(strength) for strength, runs in method.tuning.items() if runs.diverged]
-    floor = [0.03 + 0.03 * (index % 4)] * len(blown)
-    axes.plot(blown, floor, "x", color=colour, transform=axes.get_xaxis_transform())
+    diverged = [place(strength) for strength, runs in method.tuning.items() if runs.diverged]
+    floor = [0.03 + 0.03 * (index % 4)] * len(diverged)
+    axes.plot(diverged, floor, "x", color=colour, transform=axes.get_xaxis_transform())
 
 
 def accuracy_over_tasks(methods: Methods) -> Figure | None:

@@ -4,14 +4,13 @@ from collections.abc import Mapping, Sequence
 
 from matplotlib.figure import Figure
 
-from limpet.lab.methods import METHODS
-from limpet.lab.reports.departures import departures, published_accuracy, spelled
+from limpet.lab.reports.departures import departures, published_accuracy
 from limpet.lab.reports.drawing import data_url
 from limpet.lab.reports.published import PUBLISHED
 from limpet.lab.reports.templating import render
 from limpet.lab.reports.wording import protocol, shared_by_all
-from limpet.lab.settings import MEANINGS, PENALTY_KEYS
-from limpet.lab.sweeps.grids import spelled_seeds, spelled_strengths
+from limpet.lab.settings import MEANINGS, PENALTY_KEYS, format_value
+from limpet.lab.sweeps.grids import format_seeds
 from limpet.lab.sweeps.results import MethodResult, Results
 from limpet.lab.terminal import SCENARIOS
 
@@ -38,9 +37,8 @@ def report_page(results: Results, figures: Mapping[str, Figure]) -> str:
         shared_departures=shared_by_all(list(departed.values())),
         settings=settings,
         shared_settings=_shared_settings(results.methods),
-        summaries={name: method.summary for name, method in METHODS.items()},
-        spelled_seeds=spelled_seeds,
-        spelled_strengths=spelled_strengths,
+        format_seeds=format_seeds,
+        format_value=format_value,
         machines=sorted(machines),
     )
 
@@ -57,7 +55,7 @@ def _settings(method: MethodResult) -> list[str]:
     settings = method.entry.final_settings
     values = {key: getattr(settings, key) for key in MEANINGS} | dict(settings.options or ())
     return [
-        f"{key}={spelled(value)}"
+        f"{key}={format_value(value)}"
         for key, value in values.items()
         if key not in left_out and value is not None
     ]

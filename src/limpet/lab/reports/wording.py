@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from limpet.lab.reports.departures import departures, spelled
-from limpet.lab.settings import Settings
+from limpet.lab.reports.departures import departures
+from limpet.lab.settings import Settings, format_value
 from limpet.lab.sweeps.results import MethodResult, Results
 
 
@@ -22,7 +22,9 @@ def protocol(results: Results) -> str:
 
 
 def _network(settings: Settings) -> list[str]:
-    layers = f"model {settings.model}" if settings.model else f"widths {spelled(settings.hidden)}"
+    layers = (
+        f"model {settings.model}" if settings.model else f"widths {format_value(settings.hidden)}"
+    )
     if settings.backbone is None:
         return [layers]
     state = "frozen" if settings.freeze_backbone else "trained"

@@ -9,8 +9,8 @@ from limpet.lab.benchmarks import Benchmark
 from limpet.lab.benchmarks.finding import find_benchmark
 from limpet.lab.benchmarks.own_data import OWN_DATA, OwnData
 from limpet.lab.methods import Method
+from limpet.lab.methods.finding import MethodSpec, find_method
 from limpet.lab.methods.options import read_options
-from limpet.lab.methods.recipes import Recipe, find_recipe
 from limpet.lab.networks.factories import find_factory
 from limpet.lab.runs.tuning import CONDITIONS, tuned_settings
 from limpet.lab.settings import (
@@ -27,7 +27,7 @@ from limpet.lab.values import names_function, unknown
 def resolve(
     benchmark: str | type[Benchmark] | OwnData, method: str | type[Method], /, **choices: Any
 ) -> Settings:
-    """Lay the method's settings, the tuned ones and `choices` over the benchmark's protocol.
+    """The benchmark's protocol, overridden by the method's settings, tuned ones and `choices`.
 
     Values may be text, as on a command line. A method without a penalty drops the penalty's
     settings, so that one list of strengths can serve every method of a comparison.
@@ -38,20 +38,20 @@ def resolve(
     else:
         name, published, code = find_benchmark(benchmark)
         identity = {"benchmark": name, "benchmark_code": code}
-    recipe = find_recipe(method)
-    given = _given(choices, recipe)
+    spec = find_method(method)
+    given = _given(choices, spec)
     most_tasks = benchmark.most_tasks if isinstance(benchmark, OwnData) else None
     if most_tasks is not None and given.get("tasks", 0) > most_tasks:
         raise BadValueError(f"The data has only {most_tasks} tasks. Ask for fewer.")
 
-    protocol = Settings(method=recipe.name, **{**identity, **published.protocol})
+    protocol = Settings(method=spec.name, **{**identity, **published.protocol})
     if given.get("backbone") and protocol.backbone is None:
         protocol = replace(protocol, hidden=())  # a linear head
-    settings = _layered(protocol, published, recipe, given)
+    settings = _layered(protocol, published, spec, given)
     if settings.model is not None:
         settings = replace(settings, model_code=find_factory(settings.model).digest)
-    settings = replace(settings, method_code=recipe.code)
-    _check_combination(settings, published, recipe)
+    settings = replace(settings, method_code=spec.code)
+    _check_combination(settings, published, spec)
     if settings.backbone is not None:
         from limpet.lab.networks.backbone import backbone_digest  # imports torch
 
@@ -59,14 +59,14 @@ def resolve(
     return settings
 
 
-def _given(choices: Mapping[str, Any], recipe: Recipe) -> dict[str, Any]:
+def _given(choices: Mapping[str, Any], spec: MethodSpec) -> dict[str, Any]:
     """The choices that bear on this method, checked, with its own gathered under `options`."""
-    declared = recipe.options
+    declared = spec.options
     given = {key: read_setting(key, choices[key]) for key in choices if key in MEANINGS}
     own = dict(given.get("options") or ())
     own |= {key: choices[key] for key in choices if key not in MEANINGS}
-    if strange := [key for key in own if key not in declared]:
-        raise unknown("setting", strange[0], [*SETTABLE_KEYS, *declared])
+    if unknown_keys := [key for key in own if key not in declared]:
+        raise unknown("setting", unknown_keys[0], [*SETTABLE_KEYS, *declared])
     if misplaced := given.keys() & {"benchmark", "method"}:
         raise BadValueError(
             f"The {min(misplaced)} has an argument of its own: it can't be among the settings."
@@ -74,45 +74,41 @@ def _given(choices: Mapping[str, Any], recipe: Recipe) -> dict[str, Any]:
     # The record of a shipped benchmark holds some of these as None.
     if derived := [key for key in DERIVED_KEYS if given.pop(key, None) is not None]:
         raise BadValueError(f"{derived[0]} is worked out from your own data or code. Leave it out.")
-    dropped = set() if recipe.has_penalty else set(PENALTY_KEYS)
-    dropped |= set(("strength", "other_strengths")[len(recipe.with_strength) :])
+    dropped = set() if spec.has_penalty else set(PENALTY_KEYS)
+    dropped |= set(("strength", "other_strengths")[len(spec.with_strength) :])
     given["options"] = read_options({key: declared[key] for key in own}, own)
     return {key: value for key, value in given.items() if key not in dropped}
 
 
 def _layered(
-    protocol: Settings, benchmark: Benchmark, recipe: Recipe, given: Mapping[str, Any]
+    protocol: Settings, benchmark: Benchmark, spec: MethodSpec, given: Mapping[str, Any]
 ) -> Settings:
-    settings = _overlay(
-        protocol, {"method": recipe.name, "options": read_options(recipe.options, {})}
-    )
-    for part in recipe.parts.values():
+    settings = _overlay(protocol, {"method": spec.name, "options": read_options(spec.options, {})})
+    for part in spec.parts.values():
         anchors = {"anchors": benchmark.ewc_anchors} if part.is_ewc else {}
         settings = _overlay(settings, {**anchors, **part.defaults})
     tuned = (
         {} if given.get("model") or given.get("backbone") else tuned_settings(vars(settings), given)
     )
     settings = _overlay(_overlay(settings, tuned), given)
-    if not recipe.with_strength:
+    if not spec.with_strength:
         return replace(settings, strength_source=None)
 
     def alone(name: str) -> float:
         """The strength that a part of joined methods would have by itself."""
         conditions = {key: given[key] for key in given.keys() & {*CONDITIONS, "model", "backbone"}}
-        if not recipe.parts[name].overrides("estimator"):
+        if not spec.parts[name].overrides("estimator"):
             conditions.pop("calibrate", None)
-        return _layered(protocol, benchmark, find_recipe(name), conditions).strength
+        return _layered(protocol, benchmark, find_method(name), conditions).strength
 
-    *others, last = recipe.with_strength
+    *others, last = spec.with_strength
     if others and settings.other_strengths is None:
         settings = replace(settings, other_strengths=tuple(map(alone, others)))
     if "strength" in given:
         return replace(settings, strength_source="given")
     if "strength" in tuned:
         return replace(settings, strength_source="tuned")
-    guess = (
-        alone(last) if len(recipe.parts) > 1 else _guess(recipe.parts[last], settings, benchmark)
-    )
+    guess = alone(last) if len(spec.parts) > 1 else _guess(spec.parts[last], settings, benchmark)
     return replace(settings, strength=guess, strength_source="guess")
 
 
@@ -129,10 +125,10 @@ def _overlay(settings: Settings, layer: Mapping[str, Any]) -> Settings:
     return replace(settings, **{**displaced, **layer, "options": options})
 
 
-def _check_combination(settings: Settings, benchmark: Benchmark, recipe: Recipe) -> None:
+def _check_combination(settings: Settings, benchmark: Benchmark, spec: MethodSpec) -> None:
     """Refuse now what would otherwise fail only after the first task's training."""
-    recipe.strengths(settings)
-    for part in recipe.parts.values():
+    spec.strengths(settings)
+    for part in spec.parts.values():
         part.check(settings)
         if part.rotates and not settings.restart_optimizer:
             raise BadValueError(

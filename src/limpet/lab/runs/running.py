@@ -18,7 +18,7 @@ def run(
     progress: Callable[[float], None] | None = None,
     checkpoint: str | Path | None = None,
 ) -> Record:
-    """Run a benchmark and return its record. A blow-up is a record too, not an error.
+    """Run a benchmark and return its record. A run that diverges gives a record too.
 
     `data` is the user's own, if the settings were resolved for it. Other data is read from
     `data_dir`, or downloaded once into the user's cache. `progress` is called from another thread,
@@ -28,7 +28,7 @@ def run(
     # Here, so that importing the lab to list or resolve settings does not wait for torch.
     import torch
 
-    from limpet.lab.benchmarks.loading import load_course
+    from limpet.lab.benchmarks.loading import load_tasks
     from limpet.lab.networks.features import as_features
     from limpet.lab.runs.devices import explaining_lack_of_memory, usable_device
     from limpet.lab.runs.preparing import seeded_model, source_of
@@ -41,13 +41,13 @@ def run(
     saver = None if file is None else Checkpoint(file, settings)
     source, convert = source_of(settings, data), partial(as_features, settings, target)
     with explaining_lack_of_memory():
-        course = load_course(source, settings, folder, target, convert)
-    with seeded_model(course, settings, target) as model:
+        task_set = load_tasks(source, settings, folder, target, convert)
+    with seeded_model(task_set, settings, target) as model:
         outcome = TaskSequence(
             model,
-            course.tasks,
+            task_set.tasks,
             settings,
-            task_known=course.benchmark.scenario == "task-incremental",
+            task_known=task_set.benchmark.task_known,
             progress=progress,
             checkpoint=saver,
         ).learn()
@@ -56,8 +56,8 @@ def run(
     return make_record(
         settings,
         outcome,
-        scenario=course.benchmark.scenario,
-        classes=[task.classes for task in course.tasks],
+        scenario=task_set.benchmark.scenario,
+        classes=[task.classes for task in task_set.tasks],
         device=target.type,
         threads=torch.get_num_threads(),
     )

@@ -10,14 +10,14 @@ from typing import Any
 from limpet.errors import ClusterError, UnsupportedError
 from limpet.lab.records import Record
 from limpet.lab.settings import Settings
-from limpet.lab.sweeps.jobs import Failure, Heartbeat, Workplace, attempt
+from limpet.lab.sweeps.jobs import Failure, Progress, RunContext, attempt
 
 # A run seeds torch's global generator, so the threads of one worker must take turns.
 _ONE_RUN_AT_A_TIME = Lock()
 
 
 class Cluster:
-    def __init__(self, workplace: Workplace, address: str) -> None:
+    def __init__(self, context: RunContext, address: str) -> None:
         try:
             from distributed import Client
         except ImportError as error:
@@ -29,7 +29,7 @@ class Cluster:
                 f"No Dask scheduler answers at {address} ({error}). Start one with "
                 "`dask scheduler`, and give the address that it prints."
             ) from error
-        self._workplace = workplace
+        self._context = context
         self._submitted: dict[Any, Settings] = {}
         self._ended: SimpleQueue[Any] = SimpleQueue()
 
@@ -41,11 +41,11 @@ class Cluster:
 
     def start(self, settings: Settings) -> None:
         key = f"limpet-{uuid.uuid4().hex}"
-        future = self._client.submit(_attempt_in_turn, settings, self._workplace, key=key)
+        future = self._client.submit(_attempt_in_turn, settings, self._context, key=key)
         self._submitted[future] = settings
         future.add_done_callback(self._ended.put)
 
-    def collect(self, heartbeat: Heartbeat) -> list[tuple[Settings, Record | Failure]]:
+    def collect(self, progress: Progress) -> list[tuple[Settings, Record | Failure]]:
         try:
             future = self._ended.get(timeout=1)
         except Empty:
@@ -65,7 +65,7 @@ class Cluster:
         self._client.close()
 
 
-def _attempt_in_turn(settings: Settings, workplace: Workplace) -> Record | Failure:
+def _attempt_in_turn(settings: Settings, context: RunContext) -> Record | Failure:
     import torch
 
     with _ONE_RUN_AT_A_TIME:
@@ -73,4 +73,4 @@ def _attempt_in_turn(settings: Settings, workplace: Workplace) -> Record | Failu
         wanted = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
         if wanted.isdecimal() and int(wanted) > torch.get_num_threads():
             torch.set_num_threads(int(wanted))
-        return attempt(settings, workplace)
+        return attempt(settings, context)

@@ -5,9 +5,9 @@ from rich.text import Text
 
 from limpet.lab import terminal
 from limpet.lab.records import Record
-from limpet.lab.settings import Settings
+from limpet.lab.settings import Settings, format_value
 from limpet.lab.sweeps.experiment import Experiment
-from limpet.lab.sweeps.grids import spelled_seeds, spelled_strengths
+from limpet.lab.sweeps.grids import format_seeds
 from limpet.lab.sweeps.jobs import Failure
 from limpet.lab.sweeps.results import Results
 
@@ -29,11 +29,11 @@ def show_plan(experiment: Experiment, notes: list[str]) -> None:
     out = terminal.console()
     out.print(f"{experiment.title}: {experiment.run_count:,} runs", soft_wrap=True)
     for entry in experiment.entries:
-        parts = [f"strengths {spelled_strengths(entry.strengths)}"] if entry.has_strength else []
+        parts = [f"strengths {format_value(entry.strengths)}"] if entry.has_strength else []
         if len(entry.strengths) > 1:
-            parts.append(f"tuning seeds {spelled_seeds(entry.tuning_seeds)}")
+            parts.append(f"tuning seeds {format_seeds(entry.tuning_seeds)}")
         parts.append(
-            f"seeds {spelled_seeds(entry.seeds)}" + (", on all data" if entry.retrain else "")
+            f"seeds {format_seeds(entry.seeds)}" + (", on all data" if entry.retrain else "")
         )
         parts.append(f"{entry.settings.tasks} tasks of {entry.settings.task_length}")
         out.print(f"  {entry.name}, {entry.run_count:,} runs: {'; '.join(parts)}", soft_wrap=True)

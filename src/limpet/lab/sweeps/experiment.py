@@ -1,26 +1,29 @@
 """An experiment with every setting worked out, and the runs that it stands for."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from limpet.lab.benchmarks.own_data import OwnData
 from limpet.lab.settings import Settings
+from limpet.lab.sweeps.grids import Label, Seeds, Strengths
 
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
     """One row of a comparison: a method under one set of settings."""
 
-    name: str
+    name: Label
     summary: str = field(default="", compare=False)
     has_penalty: bool
     settings: Settings
     """Its runs differ from these in strength and seed alone, unless they are retrained."""
-    strengths: tuple[float, ...]
+    strengths: Strengths
     """In rising order."""
-    tuning_seeds: tuple[int, ...]
-    seeds: tuple[int, ...]
+    tuning_seeds: Seeds
+    seeds: Seeds
     retrain: bool
     """Whether the final runs train on all the data, with none held out."""
 
@@ -71,8 +74,10 @@ class Experiment:
     summary: str
     """The tasks, in a few words."""
     entries: tuple[Entry, ...]
+    migrated_digests: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     # Needed only to run it. They belong to one machine, and are not saved with the records.
+    source: tuple[Any, ...] | None = field(default=None, compare=False, repr=False)
     data: OwnData | None = field(default=None, compare=False)
     code_folder: Path | None = field(default=None, compare=False)
     device: str = field(default="auto", compare=False)

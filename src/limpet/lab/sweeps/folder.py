@@ -16,6 +16,7 @@ from limpet.lab.settings import Settings
 from limpet.lab.sweeps import stored
 from limpet.lab.sweeps.experiment import Experiment
 from limpet.lab.sweeps.jobs import Failure
+from limpet.lab.sweeps.migration import is_old, with_new_digests
 from limpet.support.writing import remove_partials, write_whole
 
 MAX_FILE_BYTES = 64 * 2**20
@@ -64,8 +65,12 @@ class SweepFolder:
         _write_json(self._file("runs", settings), record)
         self._file("failures", settings).unlink(missing_ok=True)
 
-    def read_records(self) -> dict[Settings, Record]:
-        return dict(self._read_all("runs", stored.decode_record))
+    def read_records(self, experiment: Experiment | None = None) -> dict[Settings, Record]:
+        digests = {} if experiment is None else experiment.migrated_digests
+        return {
+            with_new_digests(settings, digests) if digests and is_old(record) else settings: record
+            for settings, record in self._read_all("runs", stored.decode_record)
+        }
 
     def checkpoint_of(self, settings: Settings) -> Path:
         return self._file("runs", settings).with_suffix(".checkpoint").absolute()

@@ -12,7 +12,7 @@ from limpet.lab.sweeps.schedule import Schedule
 class Forecast:
     """Weighs each run by what its method's runs have cost, since they differ manyfold.
 
-    The pace is that of this sitting as a whole, so it holds for any number of workers.
+    The speed is measured since the sweep was started, so it holds for any number of workers.
     """
 
     def __init__(self, schedule: Schedule, clock: Callable[[], float] = time.monotonic) -> None:

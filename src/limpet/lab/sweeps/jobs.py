@@ -13,8 +13,8 @@ from limpet.lab.runs.running import run
 from limpet.lab.settings import Settings
 from limpet.lab.user_code.importing import importing_from
 
-Heartbeat = Callable[[Settings, float], None]
-"""Hears the part of a run that is done."""
+Progress = Callable[[Settings, float], None]
+"""Called with the fraction of a run that is done."""
 
 
 class Failure(NamedTuple):
@@ -23,7 +23,7 @@ class Failure(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Workplace:
+class RunContext:
     """What a run needs besides its settings."""
 
     data: OwnData | None
@@ -38,30 +38,30 @@ class Workers(Protocol):
 
     def start(self, settings: Settings) -> None: ...
 
-    def collect(self, heartbeat: Heartbeat) -> list[tuple[Settings, Record | Failure]]:
-        """Wait for news, and return the runs that have ended, if any have."""
+    def collect(self, progress: Progress) -> list[tuple[Settings, Record | Failure]]:
+        """Wait for a message from a worker, and return the runs that have ended, if any have."""
 
     def close(self) -> None:
-        """Abandon the runs that are under way."""
+        """Cancel the runs that are under way."""
 
 
 def attempt(
     settings: Settings,
-    workplace: Workplace,
+    context: RunContext,
     worker: int = 0,
     progress: Callable[[float], None] | None = None,
 ) -> Record | Failure:
     from limpet.lab.runs.devices import device_of_worker  # imports torch
 
     try:
-        with importing_from(workplace.code_folder if settings.names_own_code else None):
+        with importing_from(context.code_folder if settings.names_own_code else None):
             return run(
                 settings,
-                data=workplace.data,
-                data_dir=workplace.data_dir,
-                device=device_of_worker(workplace.device, worker),
+                data=context.data,
+                data_dir=context.data_dir,
+                device=device_of_worker(context.device, worker),
                 progress=progress,
-                checkpoint=workplace.checkpoint_of(settings) if workplace.checkpoint_of else None,
+                checkpoint=context.checkpoint_of(settings) if context.checkpoint_of else None,
             )
     except Exception as error:  # whatever ends one run must not end the others
         is_ours = isinstance(error, LimpetError | ValueError | OSError)

@@ -10,12 +10,12 @@ from multiprocessing.connection import Connection, wait
 
 from limpet.lab.records import Record
 from limpet.lab.settings import Settings
-from limpet.lab.sweeps.jobs import Failure, Heartbeat, Workplace, attempt
+from limpet.lab.sweeps.jobs import Failure, Progress, RunContext, attempt
 
 
 class ThisProcess:
-    def __init__(self, workplace: Workplace) -> None:
-        self._workplace = workplace
+    def __init__(self, context: RunContext) -> None:
+        self._context = context
         self._waiting: list[Settings] = []
 
     def has_room(self) -> bool:
@@ -24,9 +24,9 @@ class ThisProcess:
     def start(self, settings: Settings) -> None:
         self._waiting.append(settings)
 
-    def collect(self, heartbeat: Heartbeat) -> list[tuple[Settings, Record | Failure]]:
+    def collect(self, progress: Progress) -> list[tuple[Settings, Record | Failure]]:
         settings = self._waiting.pop()
-        return [(settings, attempt(settings, self._workplace, 0, partial(heartbeat, settings)))]
+        return [(settings, attempt(settings, self._context, 0, partial(progress, settings)))]
 
     def close(self) -> None:
         pass
@@ -35,8 +35,8 @@ class ThisProcess:
 class Processes:
     """Unlike in `ProcessPoolExecutor`, a process that dies takes only its own run with it."""
 
-    def __init__(self, workplace: Workplace, count: int) -> None:
-        self._workplace, self._count = workplace, count
+    def __init__(self, context: RunContext, count: int) -> None:
+        self._context, self._count = context, count
         self._children: dict[int, _Child] = {}
         self._busy: dict[int, Settings] = {}
 
@@ -46,50 +46,50 @@ class Processes:
     def start(self, settings: Settings) -> None:
         number = min(set(range(self._count)) - self._busy.keys())
         if number not in self._children or not self._children[number].process.is_alive():
-            self._children[number] = _Child(self._workplace, number, self._count)
+            self._children[number] = _Child(self._context, number, self._count)
         self._busy[number] = settings
         with suppress(ConnectionError):  # it has just died, which `collect` will find
             self._children[number].pipe.send(settings)
 
-    def collect(self, heartbeat: Heartbeat) -> list[tuple[Settings, Record | Failure]]:
+    def collect(self, progress: Progress) -> list[tuple[Settings, Record | Failure]]:
         ready = wait([self._children[number].pipe for number in self._busy])
         ended = []
         for number in [each for each in self._busy if self._children[each].pipe in ready]:
             try:
-                news = self._children[number].pipe.recv()
+                message = self._children[number].pipe.recv()
             except (EOFError, OSError):
-                news = Failure(
+                message = Failure(
                     f"Its process ended with the exit code {self._children.pop(number).end()}. "
                     "If memory ran out, use fewer workers."
                 )
-            if isinstance(news, float):
-                heartbeat(self._busy[number], news)
+            if isinstance(message, float):
+                progress(self._busy[number], message)
             else:
-                ended.append((self._busy.pop(number), news))
+                ended.append((self._busy.pop(number), message))
         return ended
 
     def close(self) -> None:
         for child in self._children.values():
-            child.end(patience=0)
+            child.end(timeout=0)
 
 
 class _Child:
-    def __init__(self, workplace: Workplace, number: int, count: int) -> None:
-        context = multiprocessing.get_context("spawn")  # neither CUDA nor OpenMP survives a fork
-        self.pipe, far_end = context.Pipe()
-        self.process = context.Process(target=_serve, args=(far_end, workplace, number, count))
+    def __init__(self, context: RunContext, number: int, count: int) -> None:
+        spawn = multiprocessing.get_context("spawn")  # neither CUDA nor OpenMP survives a fork
+        self.pipe, child_end = spawn.Pipe()
+        self.process = spawn.Process(target=_serve, args=(child_end, context, number, count))
         self.process.start()
-        far_end.close()
+        child_end.close()
 
-    def end(self, patience: float = 5) -> int | None:
-        self.process.join(patience)
+    def end(self, timeout: float = 5) -> int | None:
+        self.process.join(timeout)
         self.process.kill()
         self.process.join()
         self.pipe.close()
         return self.process.exitcode
 
 
-def _serve(pipe: Connection, workplace: Workplace, number: int, count: int) -> None:
+def _serve(pipe: Connection, context: RunContext, number: int, count: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the sweep, which then ends us
     threading.Thread(target=_end_with_the_sweep, daemon=True).start()
     import torch
@@ -98,7 +98,7 @@ def _serve(pipe: Connection, workplace: Workplace, number: int, count: int) -> N
     torch.set_num_threads(max(1, torch.get_num_threads() // count))
     with suppress(EOFError, ConnectionError):
         while True:
-            pipe.send(attempt(pipe.recv(), workplace, number, pipe.send))
+            pipe.send(attempt(pipe.recv(), context, number, pipe.send))
 
 
 def _end_with_the_sweep() -> None:

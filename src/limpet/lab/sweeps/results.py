@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from limpet.lab.records import Record
 from limpet.lab.settings import Settings
@@ -64,18 +63,12 @@ class MethodResult:
         return estimate([record["seconds"]["total"] for record in self.final.finished])
 
     @property
-    def edge(self) -> Literal["lowest", "highest"] | None:
+    def edge(self) -> str | None:
         """The end of the grid beyond which a better strength may lie. Nothing lies below 0."""
         grid = self.entry.strengths
-        if len(grid) == 1 or self.strength == 0:
+        if len(grid) == 1 or not self.strength:
             return None
-        return (
-            "lowest"
-            if self.strength == grid[0]
-            else "highest"
-            if self.strength == grid[-1]
-            else None
-        )
+        return {grid[0]: "lowest", grid[-1]: "highest"}.get(self.strength)
 
     @property
     def remarks(self) -> list[str]:
@@ -134,8 +127,8 @@ class Results:
 def read_results(folder: str | Path) -> Results:
     """The results in a sweep's folder, whether or not the sweep has finished."""
     files = SweepFolder(folder)
-    experiment, records = files.read_experiment(), files.read_records()
-    failures = files.read_failures()
+    experiment = files.read_experiment()
+    records, failures = files.read_records(experiment), files.read_failures()
     methods = [_method_result(entry, records, failures) for entry in experiment.entries]
     return Results(experiment, methods, files.damaged)
 

@@ -1,16 +1,20 @@
 """The rows that an experiment names, and what it says of each."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
 
 from limpet.errors import BadValueError
 from limpet.lab.methods import METHODS
-from limpet.lab.methods.recipes import method_name
-from limpet.lab.sweeps.grids import label
+from limpet.lab.methods.finding import method_name
+from limpet.lab.sweeps.grids import Label
 from limpet.lab.sweeps.keys import Table, keyed
-from limpet.lab.values import as_in_a_file, checked, several
+from limpet.lab.values import Several, checked, toml_list
 
 MAX_METHODS = 40
+
+MethodLabel = Annotated[Label, BeforeValidator(lambda x: _text(x) if isinstance(x, type) else x)]
 
 
 def row_names(layer: Table, known: Collection[str] = ()) -> list[str]:
@@ -20,18 +24,14 @@ def row_names(layer: Table, known: Collection[str] = ()) -> list[str]:
     listed = {_folded(name): name for name in known}
     given = layer.get("methods") or []
     if isinstance(given, str) and _folded(given) not in rows | listed:
-        given = as_in_a_file(given)
+        given = toml_list(given)
     if isinstance(given, str):
         given = _split(given, rows | listed)
-    names = checked("methods", several(method_label), given)
+    names = checked("methods", Several[MethodLabel], given)
     if len(names) > MAX_METHODS:
         raise BadValueError(f"It lists {len(names)} methods, past the limit of {MAX_METHODS}.")
     distinct = {name.lower(): listed.get(_folded(name), name) for name in names}
     return list(dict.fromkeys(key if key in METHODS else name for key, name in distinct.items()))
-
-
-def method_label(value: Any) -> str:
-    return label(_text(value) if isinstance(value, type) else value)
 
 
 def row_tables(layer: Table, names: Collection[str]) -> dict[str, dict[str, Any]]:

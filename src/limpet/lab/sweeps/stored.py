@@ -1,5 +1,6 @@
 """A sweep's records and experiment as JSON holds them, and the checks on reading them back."""
 
+from dataclasses import fields
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
@@ -9,9 +10,11 @@ from limpet.lab import records
 from limpet.lab.records import Record
 from limpet.lab.settings import MEANINGS, Settings
 from limpet.lab.sweeps.experiment import Entry, Experiment
-from limpet.lab.sweeps.grids import label, seed_list, strength_list
-from limpet.lab.sweeps.reading import FORMAT
-from limpet.lab.values import flag
+from limpet.lab.sweeps.grids import Label
+from limpet.lab.sweeps.migration import upgraded
+from limpet.lab.values import checked
+
+FORMAT = 1
 
 _Number = Annotated[float, Field(gt=-1e18, lt=1e18)]
 
@@ -50,45 +53,33 @@ class _Validated(_Finished):
 
 def encode_experiment(experiment: Experiment) -> dict[str, Any]:
     entries = [
-        {
-            "name": entry.name,
-            "summary": entry.summary,
-            "has_penalty": entry.has_penalty,
-            "settings": entry.settings.to_dict(),
-            "strength_source": entry.settings.strength_source,
-            "strengths": entry.strengths,
-            "tuning_seeds": entry.tuning_seeds,
-            "seeds": entry.seeds,
-            "retrain": entry.retrain,
-        }
+        {each.name: getattr(entry, each.name) for each in fields(entry)} | _encode(entry.settings)
         for entry in experiment.entries
     ]
-    return {
-        "format": FORMAT,
-        "title": experiment.title,
-        "summary": experiment.summary,
-        "entries": entries,
-    }
+    heading = {key: getattr(experiment, key) for key in ("title", "summary", "migrated_digests")}
+    return {"format": FORMAT, **heading, "entries": entries}
 
 
 def decode_experiment(stored: Any) -> Experiment:
     _require_known(stored, FORMAT)
-    entries = tuple(
-        Entry(
-            name=label(entry["name"]),
-            summary=str(entry.get("summary", "")),
-            has_penalty=flag(entry.get("has_penalty", entry.get("strength_source") is not None)),
-            settings=decode_settings(entry),
-            strengths=strength_list(entry["strengths"]),
-            tuning_seeds=seed_list(entry["tuning_seeds"]),
-            seeds=seed_list(entry["seeds"]),
-            retrain=flag(entry["retrain"]),
-        )
-        for entry in stored["entries"]
-    )
-    if not entries:
+    if not stored["entries"]:
         raise UnreadableError("it lists no method")
-    return Experiment(title=label(stored["title"]), summary=stored["summary"], entries=entries)
+    entries = [
+        {"has_penalty": entry.get("strength_source") is not None}
+        | entry
+        | {"settings": decode_settings(entry)}
+        for entry in stored["entries"]
+    ]
+    return Experiment(
+        title=checked("title", Label, stored["title"]),
+        summary=stored["summary"],
+        entries=checked("entries", tuple[Entry, ...], entries),
+        migrated_digests=checked("digests", dict[str, str], stored.get("migrated_digests", {})),
+    )
+
+
+def _encode(settings: Settings) -> dict[str, Any]:
+    return {"settings": settings.to_dict(), "strength_source": settings.strength_source}
 
 
 def decode_settings(stored: Any) -> Settings:
@@ -112,9 +103,7 @@ def decode_record(record: Any) -> tuple[Settings, Record]:
             raise UnreadableError("its accuracy matrix has the wrong size")
         if any(None in row[: trained + 1] for trained, row in enumerate(matrix)):
             raise UnreadableError("a number is missing")
-        record.setdefault("backward_transfer", records.backward_transfer(matrix))
-    # An older record does not hold what the other scores would be worked out from.
-    return settings, dict.fromkeys(["description", *records.SCORES]) | record
+    return settings, upgraded(record)
 
 
 def _require_known(stored: Any, newest: int) -> None:

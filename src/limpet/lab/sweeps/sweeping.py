@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from limpet.errors import BadValueError
 from limpet.lab import terminal
@@ -15,15 +17,15 @@ from limpet.lab.sweeps.display import run_line
 from limpet.lab.sweeps.experiment import Experiment
 from limpet.lab.sweeps.folder import SweepFolder
 from limpet.lab.sweeps.forecast import Forecast, time_left
-from limpet.lab.sweeps.jobs import Failure, Workers, Workplace
+from limpet.lab.sweeps.jobs import Failure, RunContext, Workers
 from limpet.lab.sweeps.local import Processes, ThisProcess
-from limpet.lab.sweeps.reading import read_experiment
+from limpet.lab.sweeps.reading import read_for_folder
 from limpet.lab.sweeps.results import Results, read_results
 from limpet.lab.sweeps.schedule import Schedule
 from limpet.lab.user_code.importing import importing_from
-from limpet.lab.values import checked, whole
+from limpet.lab.values import Count, checked
 
-MAX_WORKERS = 1024
+_WORKERS = Annotated[Count, Field(le=1024)]
 
 
 def sweep(
@@ -42,14 +44,13 @@ def sweep(
     A run that fails raises nothing: it counts in the results' `missing`.
     """
     count = worker_count(workers, cluster)
-    if not isinstance(experiment, Experiment):
-        experiment = read_experiment(experiment)
-    workplace = workplace_for(experiment, data_dir, device)
+    experiment = read_for_folder(experiment, {}, out)
+    context = run_context(experiment, data_dir, device)
     folder = SweepFolder(out)
-    schedule = Schedule(experiment, folder.read_records())
+    schedule = Schedule(experiment, folder.read_records(experiment))
     if schedule.ready and cluster is None:
-        _check_workplace(workplace, experiment)
-        workplace = replace(workplace, checkpoint_of=folder.checkpoint_of)
+        _check_context(context, experiment)
+        context = replace(context, checkpoint_of=folder.checkpoint_of)
     folder.remove_partials()
     if (kept := folder.write_experiment(experiment)) is not None:
         _say(f"{folder.path} held another experiment. It is kept as {kept.name}, with its runs.")
@@ -57,21 +58,21 @@ def sweep(
         _say(f"{damage} Its run counts as not done.")
     _say(f"{experiment.title}: {schedule.kept:,} runs done, {schedule.left.total():,} to do.")
     if schedule.ready:
-        with closing(_hire(workplace, count, cluster)) as hired:
-            _work_through(schedule, hired, folder)
+        with closing(_start_workers(context, count, cluster)) as started:
+            _run_all(schedule, started, folder)
     return read_results(out)
 
 
 def worker_count(workers: int | None, cluster: str | None) -> int:
     if workers is not None and cluster is not None:
         raise BadValueError("Give --workers or --cluster, not both: a cluster has its own workers.")
-    return 1 if workers is None else checked("workers", whole(1, MAX_WORKERS), workers)
+    return 1 if workers is None else checked("workers", _WORKERS, workers)
 
 
-def workplace_for(
+def run_context(
     experiment: Experiment, data_dir: str | Path | None, device: str | None
-) -> Workplace:
-    return Workplace(
+) -> RunContext:
+    return RunContext(
         data=experiment.data,
         data_dir=None if data_dir is None else Path(data_dir).expanduser().absolute(),
         code_folder=experiment.code_folder,
@@ -79,35 +80,35 @@ def workplace_for(
     )
 
 
-def _check_workplace(workplace: Workplace, experiment: Experiment) -> None:
+def _check_context(context: RunContext, experiment: Experiment) -> None:
     """Fail once on what would fail every run, and download once what every worker needs."""
     from limpet.lab.data import DATASETS
     from limpet.lab.runs.devices import AUTOMATIC, device_of_worker, usable_device
 
     # Trying a GPU takes memory on it, so those that torch itself has found are not tried.
-    if workplace.device != AUTOMATIC:
-        usable_device(device_of_worker(workplace.device, 0))
+    if context.device != AUTOMATIC:
+        usable_device(device_of_worker(context.device, 0))
     if experiment.data is None:
         with importing_from(experiment.code_folder):
             dataset = find_benchmark(experiment.benchmark).benchmark.dataset
         if dataset:
-            DATASETS[dataset](workplace.data_dir)
+            DATASETS[dataset](context.data_dir)
 
 
-def _hire(workplace: Workplace, count: int, address: str | None) -> Workers:
+def _start_workers(context: RunContext, count: int, address: str | None) -> Workers:
     if address is None:
-        return ThisProcess(workplace) if count == 1 else Processes(workplace, count)
-    cluster = Cluster(workplace, address)
+        return ThisProcess(context) if count == 1 else Processes(context, count)
+    cluster = Cluster(context, address)
     _say(f"Workers on the cluster: {cluster.size()}. More may join at any time.")
     return cluster
 
 
-def _work_through(schedule: Schedule, workers: Workers, folder: SweepFolder) -> None:
+def _run_all(schedule: Schedule, workers: Workers, folder: SweepFolder) -> None:
     forecast = Forecast(schedule)
     under_way = 0
-    with terminal.status_bar() as (show, say):
+    with terminal.progress_bar() as show:
 
-        def heartbeat(settings: Settings, done: float) -> None:
+        def progress(settings: Settings, done: float) -> None:
             forecast.advance(settings, done)
             show(forecast.part_done, time_left(forecast.seconds_left()))
 
@@ -115,7 +116,7 @@ def _work_through(schedule: Schedule, workers: Workers, folder: SweepFolder) -> 
             while schedule.ready and workers.has_room():
                 workers.start(schedule.ready.popleft())
                 under_way += 1
-            for settings, result in workers.collect(heartbeat):
+            for settings, result in workers.collect(progress):
                 under_way -= 1
                 line = run_line(schedule.names[settings], settings, result)
                 if isinstance(result, Failure):
@@ -127,7 +128,7 @@ def _work_through(schedule: Schedule, workers: Workers, folder: SweepFolder) -> 
                 forecast.end(settings)
                 left = time_left(forecast.seconds_left())
                 show(forecast.part_done, left)
-                say(f"[{forecast.ended}/{forecast.total}, {left}] {line}")
+                _say(f"[{forecast.ended}/{forecast.total}, {left}] {line}")
 
 
 def _say(line: str) -> None:

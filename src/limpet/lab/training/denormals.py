@@ -16,18 +16,18 @@ Result = TypeVar("Result")
 
 
 def without_denormals(work: Callable[[Callable[[], None]], Result]) -> Result:
-    """Return `work(heartbeat)`. It must call `heartbeat` often, which ends it after a Ctrl-C."""
-    abandoned = Event()
+    """Return `work(check_cancelled)`. It must call that often, to end after a Ctrl-C."""
+    cancelled = Event()
 
-    def heartbeat() -> None:
-        if abandoned.is_set():
+    def check_cancelled() -> None:
+        if cancelled.is_set():
             raise CancelledError
 
     with ThreadPoolExecutor(1, initializer=torch.set_flush_denormal, initargs=(True,)) as thread:
-        job = thread.submit(work, heartbeat)
+        job = thread.submit(work, check_cancelled)
         try:
             return job.result()
         finally:
-            abandoned.set()
+            cancelled.set()
             # A second Ctrl-C should land here: one during the join aborts Python at exit.
             wait([job])

@@ -14,23 +14,23 @@ from limpet.lab.benchmarks.examples import Batch
 from limpet.lab.benchmarks.heads import mean_loss
 from limpet.lab.methods import METHODS, Method
 from limpet.lab.methods.divergence import require_finite
-from limpet.lab.methods.lesson import Lesson
+from limpet.lab.methods.experience import Experience
+from limpet.lab.methods.finding import find_method
 from limpet.lab.methods.options import declared_options, read_options
-from limpet.lab.methods.recipes import find_recipe
 from limpet.lab.settings import Settings
+from limpet.lab.training.eigenbasis import EigenbasisOptimizer
 from limpet.lab.training.optimizers import OPTIMIZERS, SCHEDULES, Optimizer
-from limpet.lab.training.rotation import RotatedOptimizer
 from limpet.support.headers import nested, part
 
 
 class Learner:
     def __init__(self, model: nn.Module, settings: Settings) -> None:
         self._model, self._settings = model, settings
-        recipe = find_recipe(settings.method)
-        strengths = recipe.strengths(settings)
+        spec = find_method(settings.method)
+        strengths = spec.strengths(settings)
         self.methods = [
             self._started(kind, place, strengths.get(name, 0.0))
-            for place, (name, kind) in enumerate(recipe.parts.items())
+            for place, (name, kind) in enumerate(spec.parts.items())
         ]
         self.replays = any(method.replays for method in self.methods)
         self._parameters: list[Tensor] = [each for each in model.parameters() if each.requires_grad]
@@ -52,26 +52,26 @@ class Learner:
         kinds = map(type, self.methods)
         return all(kind in METHODS.values() or "state_dict" in vars(kind) for kind in kinds)
 
-    def start_task(self, lesson: Lesson) -> Iterator[Batch]:
+    def start_task(self, experience: Experience) -> Iterator[Batch]:
         """Returns the task's batches, one for each step."""
         if self._settings.restart_optimizer:
             self._optimizer = self._fresh_optimizer()
         self._model.train()
         for method in self.methods:
-            method.start_task(lesson)
-        return islice(self._batches(lesson), lesson.steps)
+            method.start_task(experience)
+        return islice(self._batches(experience), experience.steps)
 
     def require_finite(self) -> None:
         require_finite(self._parameters, "weights")
 
-    def end_task(self, lesson: Lesson) -> None:
+    def end_task(self, experience: Experience) -> None:
         self.require_finite()
         for method in self.methods:
-            method.end_task(lesson)
+            method.end_task(experience)
 
-    def consolidate(self, lesson: Lesson) -> None:
+    def consolidate(self, experience: Experience) -> None:
         for method in self.methods:
-            method.consolidate(lesson)
+            method.consolidate(experience)
 
     def state_bytes(self) -> int:
         return sum(
@@ -100,10 +100,10 @@ class Learner:
         moments = enumerate(self._optimizer.state() if optimizer else ())
         return nested("model", dict(model)) | {f"optimizer/{i}": each for i, each in moments}
 
-    def _fresh_optimizer(self) -> Optimizer | RotatedOptimizer:
+    def _fresh_optimizer(self) -> Optimizer | EigenbasisOptimizer:
         if self.methods[-1].rotates and self.penalty is not None:
             trained = {n: each for n, each in self._model.named_parameters() if each.requires_grad}
-            return RotatedOptimizer(trained, self.penalty.terms(), self._settings)
+            return EigenbasisOptimizer(trained, self.penalty.terms(), self._settings)
         return OPTIMIZERS[self._settings.optimizer](self._parameters, self._settings)
 
     def _started(self, kind: type[Method], place: int, strength: float) -> Method:
@@ -126,31 +126,33 @@ class Learner:
         method.start()
         return method
 
-    def _batches(self, lesson: Lesson) -> Iterable[Batch]:
+    def _batches(self, experience: Experience) -> Iterable[Batch]:
         batch_norm = any(isinstance(layer, _BatchNorm) for layer in self._model.modules())
-        usual = lesson.shuffled(never_alone=batch_norm)
+        usual = experience.shuffled(never_alone=batch_norm)
         batches: Iterable[Batch] = usual
         for method in self.methods:
-            batches = method.batches(lesson, batches)
+            batches = method.batches(experience, batches)
             if not isinstance(batches, Iterable):
                 raise _returned(method, "batches", batches, "batches of (inputs, labels)")
-        return batches if batches is usual or self.replays else self._of_one_task(batches, lesson)
+        return (
+            batches if batches is usual or self.replays else self._of_one_task(batches, experience)
+        )
 
-    def _of_one_task(self, batches: Iterable[Batch], lesson: Lesson) -> Iterator[Batch]:
+    def _of_one_task(self, batches: Iterable[Batch], experience: Experience) -> Iterator[Batch]:
         for inputs, labels in batches:
-            if labels.min() < lesson.heads[0].start:
+            if labels.min() < experience.heads[0].start:
                 raise ExtensionError(
                     f"The batches of {self._settings.method} hold examples of earlier tasks, whose "
                     "outputs are not in the training softmax. Give its class `replays = True`."
                 )
             yield inputs, labels
 
-    def step(self, lesson: Lesson, batch: Batch, steps_done: int) -> None:
+    def step(self, experience: Experience, batch: Batch, steps_done: int) -> None:
         settings, (inputs, labels) = self._settings, batch
         outputs = self._model(inputs)
-        loss = mean_loss(outputs, labels, lesson.heads, settings.label_smoothing)
+        loss = mean_loss(outputs, labels, experience.heads, settings.label_smoothing)
         for method in self.methods:
-            if (added := method.added_loss(lesson, inputs, labels, outputs)) is not None:
+            if (added := method.added_loss(experience, inputs, labels, outputs)) is not None:
                 if added.numel() != 1 if isinstance(added, Tensor) else added != 0:
                     raise _returned(method, "added_loss", added, "a scalar tensor, or None")
                 loss = loss + added
@@ -165,8 +167,8 @@ class Learner:
                     penalty.precondition(settings.damping)
         if settings.clip_norm is not None:
             nn.utils.clip_grad_norm_(self._parameters, settings.clip_norm)
-        rate = settings.rate if lesson.index else settings.first_rate or settings.rate
-        self._optimizer.step(rate * SCHEDULES[settings.schedule](steps_done / lesson.steps))
+        lr = settings.rate if experience.index else settings.first_rate or settings.rate
+        self._optimizer.step(lr * SCHEDULES[settings.schedule](steps_done / experience.steps))
         for method in self.methods:
             method.after_step()
 

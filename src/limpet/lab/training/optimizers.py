@@ -16,7 +16,7 @@ from torch.optim.sgd import sgd
 
 from limpet.lab.settings import Settings
 
-# The factor on the rate, by the part of the task that is done.
+# The factor on the learning rate, by the part of the task that is done.
 SCHEDULES: dict[str, Callable[[float], float]] = {
     "constant": lambda done: 1.0,
     "linear": lambda done: 1 - done,
@@ -34,10 +34,10 @@ class Optimizer(ABC):
         self._settings = settings
         self._momenta = [torch.zeros_like(parameter) for parameter in parameters]
 
-    def step(self, rate: float) -> None:
+    def step(self, lr: float) -> None:
         """Apply the gradients, and clear them."""
         with torch.no_grad():
-            self._update([gradient_of(each) for each in self.parameters], rate)
+            self._update([gradient_of(each) for each in self.parameters], lr)
         for parameter in self.parameters:
             parameter.grad = None
 
@@ -46,7 +46,7 @@ class Optimizer(ABC):
         return self._momenta
 
     @abstractmethod
-    def _update(self, gradients: list[Tensor], rate: float) -> None: ...
+    def _update(self, gradients: list[Tensor], lr: float) -> None: ...
 
     @abstractmethod
     def as_torch(self) -> torch.optim.Optimizer:
@@ -66,7 +66,7 @@ class Adam(Optimizer):
         direction = [] if self._direction is self._momenta else self._direction
         return [*self._momenta, *self._squares, *self._steps, *direction]
 
-    def _update(self, gradients: list[Tensor], rate: float) -> None:
+    def _update(self, gradients: list[Tensor], lr: float) -> None:
         if (decay := self._settings.direction_decay) is not None:
             for average, gradient in zip(self._direction, gradients, strict=True):
                 average.lerp_(gradient, 1 - decay)
@@ -81,7 +81,7 @@ class Adam(Optimizer):
             amsgrad=False,
             beta1=self._settings.momentum,
             beta2=self._settings.second_moment,
-            lr=rate,
+            lr=lr,
             weight_decay=self._settings.weight_decay,
             eps=1e-8,
             maximize=False,
@@ -97,7 +97,7 @@ class Adam(Optimizer):
 
 
 class SGD(Optimizer):
-    def _update(self, gradients: list[Tensor], rate: float) -> None:
+    def _update(self, gradients: list[Tensor], lr: float) -> None:
         sgd(
             self.parameters,
             gradients,
@@ -105,7 +105,7 @@ class SGD(Optimizer):
             fused=True,
             weight_decay=self._settings.weight_decay,
             momentum=self._settings.momentum,
-            lr=rate,
+            lr=lr,
             dampening=0.0,
             nesterov=False,
             maximize=False,

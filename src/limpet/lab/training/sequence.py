@@ -14,7 +14,7 @@ from limpet.errors import DegenerateError, StatisticsMovedWarning
 from limpet.lab.benchmarks.examples import Batch
 from limpet.lab.benchmarks.heads import ALL_OUTPUTS
 from limpet.lab.benchmarks.tasks import Task
-from limpet.lab.methods.lesson import Lesson
+from limpet.lab.methods.experience import Experience
 from limpet.lab.records import Outcome
 from limpet.lab.settings import Settings
 from limpet.lab.training.checkpoint import Checkpoint, Generators
@@ -63,26 +63,26 @@ class TaskSequence:
             if learner.penalty.tasks == 0 and len(outcome.accuracy) > 1:
                 outcome.warnings.append(
                     f"The penalty of {self._settings.method} never held a task, so it had no "
-                    "effect. Its `consolidate` should call `super().consolidate(lesson)`."
+                    "effect. Its `consolidate` should call `super().consolidate(experience)`."
                 )
         return outcome
 
-    def _learn_all(self, heartbeat: Callable[[], None]) -> None:
+    def _learn_all(self, check_cancelled: Callable[[], None]) -> None:
         saved = self._checkpoint.saved if self._checkpoint else {}
         if saved:
             self._outcome = Outcome(**json.loads(saved["outcome"]))
         self._clock = time.perf_counter()
         for index in range(len(self._outcome.accuracy), len(self._tasks)):
-            lesson = Lesson(
+            experience = Experience(
                 self._tasks[: index + 1],
                 self._settings,
                 self._batch_draws,
-                heartbeat,
+                check_cancelled,
                 task_known=self._task_known,
                 replays=self._learner.replays,
             )
             try:
-                self._learn(lesson, saved, heartbeat)
+                self._learn(experience, saved, check_cancelled)
             except DegenerateError as error:  # a result, unlike a wrong model or setting
                 self._outcome.divergence = f"Task {index + 1}: {error}"
                 self._log("training")
@@ -90,34 +90,34 @@ class TaskSequence:
             saved = {}
 
     def _learn(
-        self, lesson: Lesson, saved: Mapping[str, Any], heartbeat: Callable[[], None]
+        self, experience: Experience, saved: Mapping[str, Any], check_cancelled: Callable[[], None]
     ) -> None:
         model, tasks, settings, outcome = self._model, self._tasks, self._settings, self._outcome
         tests = [task.test for task in tasks]
         heads = [task.outputs if self._task_known else ALL_OUTPUTS for task in tasks]
-        if lesson.index == 0 and settings.score_unseen and not saved:
+        if experience.index == 0 and settings.score_unseen and not saved:
             outcome.untrained_accuracy = score_untrained(model, tests, heads, settings)
             self._log("scoring")
-        self._train(lesson, saved, heartbeat)
+        self._train(experience, saved, check_cancelled)
         self._log("training")
-        outcome.accuracy.append(score_tasks(model, tests, heads, lesson.index, settings))
+        outcome.accuracy.append(score_tasks(model, tests, heads, experience.index, settings))
         if settings.validation > 0:
             held_out = [task.validation for task in tasks]
-            row = score_tasks(model, held_out, heads, lesson.index, settings)
+            row = score_tasks(model, held_out, heads, experience.index, settings)
             outcome.validation_accuracy.append(row)
         self._log("scoring")
-        if self._learner.consolidates and not lesson.is_last:
-            self._learner.consolidate(lesson)
+        if self._learner.consolidates and not experience.is_last:
+            self._learner.consolidate(experience)
             self._log("curvature")
-        heartbeat()
-        self._progress((lesson.index + 1) / len(tasks))
+        check_cancelled()
+        self._progress((experience.index + 1) / len(tasks))
 
     def _train(
-        self, lesson: Lesson, saved: Mapping[str, Any], heartbeat: Callable[[], None]
+        self, experience: Experience, saved: Mapping[str, Any], check_cancelled: Callable[[], None]
     ) -> None:
         learner = self._learner
         at_start = part("at start", saved) or self._generators.state_dict()
-        batches = self._resume(lesson, saved) if saved else learner.start_task(lesson)
+        batches = self._resume(experience, saved) if saved else learner.start_task(experience)
         steps = int(saved.get("steps", 0))
 
         def state() -> dict[str, Any]:
@@ -132,24 +132,24 @@ class TaskSequence:
 
         next_report = time.monotonic() + _SECONDS_BETWEEN_REPORTS
         for batch in batches:
-            learner.step(lesson, batch, steps)
+            learner.step(experience, batch, steps)
             steps += 1
             if time.monotonic() > next_report:
                 # Weights never recover from a NaN, so when we look does not change the record.
                 learner.require_finite()
-                heartbeat()
-                self._progress((lesson.index + steps / lesson.steps) / len(self._tasks))
+                check_cancelled()
+                self._progress((experience.index + steps / experience.steps) / len(self._tasks))
                 if self._checkpoint:
                     self._checkpoint.save_if_due(state)
                 next_report = time.monotonic() + _SECONDS_BETWEEN_REPORTS
-        learner.end_task(lesson)
+        learner.end_task(experience)
 
-    def _resume(self, lesson: Lesson, saved: Mapping[str, Any]) -> Iterator[Batch]:
+    def _resume(self, experience: Experience, saved: Mapping[str, Any]) -> Iterator[Batch]:
         """An iterator can't be saved, so the task's batches are drawn again up to the step."""
         state = part("learner", saved)
         self._learner.load_state_dict(state, optimizer=False)  # which may be made from a penalty
         self._generators.load_state_dict(part("at start", saved))
-        batches = self._learner.start_task(lesson)
+        batches = self._learner.start_task(experience)
         for _ in islice(batches, int(saved["steps"])):
             pass
         self._learner.load_state_dict(state)

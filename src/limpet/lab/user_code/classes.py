@@ -1,34 +1,20 @@
 """A user's method or benchmark, named as `module:Class`."""
 
 import hashlib
-import sys
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 from limpet.errors import BadValueError
 from limpet.lab.user_code.code_digest import code_digest
 from limpet.lab.user_code.hooks import check_hooks
 from limpet.lab.user_code.importing import import_module_of
-from limpet.lab.values import checked, function_name
+from limpet.lab.values import QualifiedName, checked
 
 Base = TypeVar("Base")
-
-# As each was first seen: its file may change afterwards, but the code that runs does not.
-_DIGESTS: WeakKeyDictionary[type, str] = WeakKeyDictionary()
 
 
 def class_name(given: Any, base: type) -> str:
     """`module:Class`, from that text or from the class itself."""
-
-    def read(value: Any) -> str:
-        try:
-            return function_name(value)
-        except ValueError:
-            raise ValueError(
-                f"a class at the top level of a module, such as my_module:My{base.__name__}"
-            ) from None
-
-    return checked(f"Your own {base.__name__.lower()}", read, given)
+    return str(checked(f"Your own {base.__name__.lower()}", QualifiedName, given))
 
 
 def find_class(name: str, base: type[Base]) -> type[Base]:
@@ -51,7 +37,4 @@ def revision_of(found: type) -> int:
 
 def code_of(name: str, found: type) -> str:
     """A digest of the code and the revision of the class that was found under this name."""
-    if found not in _DIGESTS:
-        module, _, attribute = name.partition(":")
-        _DIGESTS[found] = code_digest(sys.modules[module], attribute)
-    return hashlib.sha256(f"{_DIGESTS[found]} {revision_of(found)}".encode()).hexdigest()
+    return hashlib.sha256(f"{code_digest(name, found)} {revision_of(found)}".encode()).hexdigest()

@@ -1,27 +1,28 @@
-"""A digest of a class's code, which follows its imports into the user's other modules."""
+"""A digest of a class's or function's code, which follows imports into the user's modules."""
 
 import ast
 import hashlib
 import inspect
 import sys
 from collections.abc import Iterator
+from functools import cache
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from limpet.lab.user_code.source_digest import statements_used
-
 Wanted = tuple[str, str | None]
 """A module, and a name in it or None for all of it."""
 
 
-def code_digest(module: ModuleType, name: str) -> str:
-    """Covers the definition and all that it uses of the user's code; comments don't count."""
-    if _source(module.__name__) is None:
-        texts = list(_compiled(getattr(module, name), module, set()))
+@cache  # the file may change afterwards, but the code that runs does not
+def code_digest(name: str, definition: Any) -> str:
+    """Of `definition`, found as `module:name`, and the user's code that it uses, less comments."""
+    module, _, attribute = name.partition(":")
+    if _source(module) is None:
+        texts = list(_compiled(definition, sys.modules[module], set()))
     else:
-        texts = _written(module.__name__, name)
+        texts = _written(module, attribute)
     return hashlib.sha256("\n".join(texts).encode()).hexdigest()
 
 
@@ -39,6 +40,44 @@ def _written(first: str, name: str) -> list[str]:
         for node in (node for statement in used for node in ast.walk(statement)):
             wanted += [each for each in _imported(node, package) if each not in wanted]
     return texts
+
+
+def statements_used(body: list[ast.stmt], names: set[str]) -> list[ast.stmt]:
+    """Those of a module that define the names, or anything that these read."""
+    # A script's main block also holds its grids, which may change without changing the model.
+    statements = [each for top in body for each in _unguarded(top)]
+    needed = set(names)
+    while True:
+        used = [statement for statement in statements if _names_changed(statement) & needed]
+        read = {node.id for each in used for node in ast.walk(each) if isinstance(node, ast.Name)}
+        if read <= needed:
+            return used
+        needed |= read
+
+
+def _unguarded(statement: ast.stmt) -> list[ast.stmt]:
+    if isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'":
+        return [*statement.body, *statement.orelse]
+    return [statement]
+
+
+def _names_changed(node: ast.AST) -> set[str]:
+    """Those that it binds, assigns into or calls a method of, at any depth of `if` or `try`."""
+    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        return {node.name}
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        return {(each.asname or each.name).partition(".")[0] for each in node.names}
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+        return _root(node.value.func) if isinstance(node.value.func, ast.Attribute) else set()
+    if isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
+        return set() if isinstance(node.ctx, ast.Load) else _root(node)
+    return set().union(*map(_names_changed, ast.iter_child_nodes(node)))
+
+
+def _root(node: ast.expr) -> set[str]:
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return {node.id} if isinstance(node, ast.Name) else set()
 
 
 def _imported(node: ast.AST, package: str) -> Iterator[Wanted]:

@@ -2,11 +2,12 @@
 
 import importlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from limpet.errors import BadValueError
 
@@ -33,16 +34,33 @@ def importing_from(folder: Path | None) -> Iterator[None]:
             _FOLDERS.remove(entry)
 
 
+@contextmanager
+def user_errors(failure: str, remedy: str = "") -> Iterator[None]:
+    """Report whatever the user's code raises as a `BadValueError`."""
+    try:
+        yield
+    except Exception as error:
+        cause = error if isinstance(error, BadValueError) else f"{type(error).__name__}: {error}"
+        raise BadValueError(f"{failure} ({cause}). {remedy}".rstrip()) from error
+
+
+def find_function(name: str, what: str) -> Callable[..., Any]:
+    module, attribute = import_module_of(name, what), name.partition(":")[2]
+    function: Callable[..., Any] | None = getattr(module, attribute, None)
+    if not callable(function):
+        raise BadValueError(
+            f"The module {module.__name__!r} has no function {attribute!r}. "
+            f"Check the {what}'s name."
+        )
+    return function
+
+
 def import_module_of(name: str, what: str) -> ModuleType:
     """The module of `module:name`. `what` is the kind of thing named, such as a model."""
     module_name = name.partition(":")[0]
-    try:
+    remedy = "Its module must import cleanly, and lie beside the experiment or on Python's path."
+    with user_errors(f"The {what} {name!r} can't be imported", remedy):
         module = importlib.import_module(module_name)
-    except Exception as error:  # importing runs the user's code, which may raise anything
-        raise BadValueError(
-            f"The {what} {name!r} can't be imported ({type(error).__name__}: {error}). Its module "
-            "must import cleanly, and lie beside the experiment file or on Python's path."
-        ) from error
     _require_nearest(module_name)
     return module
 

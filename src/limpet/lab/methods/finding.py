@@ -14,7 +14,7 @@ from limpet.lab.values import unknown
 
 
 @dataclass(frozen=True)
-class Recipe:
+class MethodSpec:
     parts: Mapping[str, type[Method]]
     """By name, in the order in which their hooks are called. One with a penalty is the last."""
 
@@ -64,7 +64,7 @@ def method_name(method: str | type[Method]) -> str:
     return built_in[0] if built_in else class_name(method, Method)
 
 
-def find_recipe(method: str | type[Method]) -> Recipe:
+def find_method(method: str | type[Method]) -> MethodSpec:
     names = [_spelling(name) for name in method_name(method).split("+")]
     parts = {name: _find_part(name) for name in names}
     penalised = [name for name in names if parts[name].overrides("estimator")]
@@ -73,7 +73,7 @@ def find_recipe(method: str | type[Method]) -> Recipe:
             f"{method!r} holds two penalties, or a method twice. Join different methods, of which "
             "at most one is a penalty, as in replay+ewc-exact."
         )
-    return Recipe({name: parts[name] for name in sorted(names, key=penalised.__contains__)})
+    return MethodSpec({name: parts[name] for name in sorted(names, key=penalised.__contains__)})
 
 
 def _spelling(name: str) -> str:

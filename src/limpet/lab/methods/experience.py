@@ -15,15 +15,15 @@ from limpet.lab.benchmarks.tasks import Task
 from limpet.lab.settings import Settings
 
 
-class Lesson:
-    """One task's training. It shows no test data, and nothing of the tasks to come."""
+class Experience:
+    """One task's training data and loss, named as in Avalanche. It holds no test data."""
 
     def __init__(
         self,
         so_far: Sequence[Task],
         settings: Settings,
         batch_draws: torch.Generator,
-        heartbeat: Callable[[], None],
+        check_cancelled: Callable[[], None],
         *,
         task_known: bool,
         replays: bool,
@@ -41,7 +41,11 @@ class Lesson:
         own_heads = training_heads([task], settings.train_classes, task_known)
         self.heads = self._heads_so_far if replays else own_heads
         self._own_head = own_heads[0]
-        self._settings, self._batch_draws, self._heartbeat = settings, batch_draws, heartbeat
+        self._settings, self._batch_draws, self._check_cancelled = (
+            settings,
+            batch_draws,
+            check_cancelled,
+        )
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """The mean cross-entropy of examples from this task or from any earlier one."""
@@ -49,14 +53,14 @@ class Lesson:
 
     def forward(self, model: nn.Module, batch: Any) -> Batch:
         """The outputs in this task's softmax and the labels counted in it, for `consolidate`."""
-        self._heartbeat()
+        self._check_cancelled()
         inputs, labels = batch
         return restrict(model(inputs), labels, self._own_head)
 
     def shuffled(self, *, never_alone: bool = False) -> Iterator[Batch]:
         """Endless training batches of this task."""
         size = self._settings.batch_size
-        yield from shuffled(self._whole, size, self._batch_draws, never_alone=never_alone)
+        yield from shuffled(self._unpermuted, size, self._batch_draws, never_alone=never_alone)
 
     def mixed(self) -> Iterator[Batch]:
         """Endless training batches, drawn evenly from all tasks so far."""
@@ -64,8 +68,8 @@ class Lesson:
 
     def in_order(self, size: int, most: int | None = None) -> Iterable[Batch]:
         """This task's training examples once, or the first `most` of them, `size` at a time."""
-        return self._whole.batches(size, most)
+        return self._unpermuted.batches(size, most)
 
     @cached_property
-    def _whole(self) -> Examples:
+    def _unpermuted(self) -> Examples:
         return self.train.for_many_passes()

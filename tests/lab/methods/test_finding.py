@@ -36,8 +36,8 @@ def test_joined_methods_take_the_strengths_that_they_have_alone(tuned):
         ("si+ewc-exact", {}, "two penalties"),
         ("lwf+lwf", {}, "a method twice"),
         ("lwf+si", {"other_strengths": "1,2"}, "takes 1"),
-        ("replay", {"buffer_size": 0}, "buffer_size should be greater than or equal to 1"),
-        ("replay", {"buffer_size": 2.5}, "buffer_size must be a whole number"),
+        ("replay", {"buffer_size": 0}, "buffer_size must be greater than or equal to 1"),
+        ("replay", {"buffer_size": 2.5}, "buffer_size must be a valid integer"),
         ("replay", {"bufer_size": 2}, "Did you mean 'buffer_size'"),
     ],
 )

@@ -7,7 +7,7 @@ from torch import nn
 import limpet
 from limpet.extend import Kronecker
 from limpet.lab import resolve, run
-from limpet.lab.training.rotation import RotatedOptimizer
+from limpet.lab.training.eigenbasis import EigenbasisOptimizer
 
 
 def test_adam_steps_as_torchs_own_does_on_the_coordinates_of_known_bases():
@@ -17,7 +17,7 @@ def test_adam_steps_as_torchs_own_does_on_the_coordinates_of_known_bases():
     factors = [(q * torch.arange(1, len(q) + 1) @ q.T)[None] for q in (left, right)]
     term = Kronecker({"weight": (3, 4), "bias": (3,)}, *factors)
     settings = resolve("permuted-digits", "kronecker-rotated", weight_decay=0.1)
-    ours = RotatedOptimizer(dict(layer.named_parameters()), [term], settings)
+    ours = EigenbasisOptimizer(dict(layer.named_parameters()), [term], settings)
 
     def matrix():
         return torch.cat([layer.weight, layer.bias[:, None]], 1)
@@ -43,7 +43,7 @@ def test_sgd_is_the_same_in_any_basis(merge):
         penalty.consolidate([task])
     twin = deepcopy(model)
     settings = resolve("permuted-digits", "kronecker-rotated", optimizer="sgd", weight_decay=0.1)
-    ours = RotatedOptimizer(dict(model.named_parameters()), penalty.terms(), settings)
+    ours = EigenbasisOptimizer(dict(model.named_parameters()), penalty.terms(), settings)
     theirs = torch.optim.SGD(twin.parameters(), 0.05, momentum=0.9, weight_decay=0.1)
     for _ in range(3):
         for each in (model, twin):

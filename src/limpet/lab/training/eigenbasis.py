@@ -1,7 +1,7 @@
 """Steps in the eigenbases of Kronecker factors, where the penalty's curvature is diagonal.
 
 Adam scales each coordinate alone. A weight's own axes mix the few directions that old tasks use
-with the many that they leave free, so the stiff ones hold back all the rest. See George et al.,
+with the many that they leave free, so the stiff ones slow down all the rest. See George et al.,
 "Fast approximate natural gradient descent in a Kronecker-factored eigenbasis", 2018.
 """
 
@@ -16,7 +16,7 @@ from limpet.lab.settings import Settings
 from limpet.lab.training.optimizers import OPTIMIZERS, gradient_of
 
 
-class RotatedLayer:
+class EigenbasisLayer:
     """A layer's step as `L Z Rᵀ`, with the eigenvectors of G in L and those of A in R."""
 
     def __init__(self, terms: Sequence[Kronecker], parameters: Mapping[str, Tensor]) -> None:
@@ -37,7 +37,7 @@ class RotatedLayer:
             self._weights[name].add_(part).grad = None
 
 
-class RotatedOptimizer:
+class EigenbasisOptimizer:
     """The run's optimizer, on the factored layers' coordinates and on the other weights as such."""
 
     def __init__(
@@ -47,20 +47,20 @@ class RotatedOptimizer:
         for term in terms:
             if isinstance(term, Kronecker) and term.shapes.keys() <= parameters.keys():
                 by_layer.setdefault(tuple(term.shapes), []).append(term)
-        self._layers = [RotatedLayer(each, parameters) for each in by_layer.values()]
-        rotated = {name for names in by_layer for name in names}
-        moved = [weight for name, weight in parameters.items() if name not in rotated]
+        self._layers = [EigenbasisLayer(each, parameters) for each in by_layer.values()]
+        factored = {name for names in by_layer for name in names}
+        moved = [weight for name, weight in parameters.items() if name not in factored]
         moved += [layer.coordinates for layer in self._layers]
         self._inner = OPTIMIZERS[settings.optimizer](moved, replace(settings, weight_decay=0))
         self._weights, self._decay = list(parameters.values()), settings.weight_decay
 
     @torch.no_grad()
-    def step(self, rate: float) -> None:
+    def step(self, lr: float) -> None:
         for weight in self._weights if self._decay else ():
             weight.grad = gradient_of(weight).add_(weight, alpha=self._decay)
         for layer in self._layers:
             layer.take_gradients()
-        self._inner.step(rate)
+        self._inner.step(lr)
         for layer in self._layers:
             layer.move_weights()
 
