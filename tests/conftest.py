@@ -10,3 +10,10 @@ def pytest_collectstart():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def cache_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LIMPET_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield

@@ -52,7 +52,7 @@ class Guard:
         group: Any,
     ) -> None:
         """With enough text that a run of `steps` seldom distils on one twice."""
-        from limpet.text.generation import own_text
+        from limpet.text.own_text import own_text
 
         processes = Processes(group)
         generator = torch.Generator().manual_seed(seed * processes.size + processes.rank)

@@ -1,221 +1,216 @@
-"""Text that a language model writes itself, to stand in for the data that it was trained on."""
+"""Exact sampling from a causal language model, for many prompts at once."""
 
-import inspect
-import math
-from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
+import copy
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from tqdm import tqdm
 
-from limpet.errors import BadTypeError, BadValueError, NotFiniteError, UnsupportedError
-from limpet.extend import whole_weights
-from limpet.support.arguments import check_count
+from limpet.distributed.gathering import whole_weights
+from limpet.distributed.processes import Processes
+from limpet.errors import NotFiniteError
 from limpet.support.modes import evaluating
-from limpet.support.progress import Progress
-from limpet.text import prompts as openings
-from limpet.text.prompts import Opening, Prompt
+from limpet.text import models
+from limpet.text.chats import common_length
+from limpet.weights.digest import learns_a_prompt
+from limpet.weights.parameters import unwrap
 
-_WRITTEN_TOGETHER = 64
-_CACHED_TOKENS = 8192
-_BATCH_SIZE = 4
-_IGNORED = -100
+_MOST_ROWS = 128
+_MOST_CACHED_TOKENS = 32768
+_TOKENS_WORTH_A_PASS = 48
+"""What a forward pass costs before it reads a token."""
+_SHORTEST_PREFIX = 4
 _CACHE_NAMES = ("cache", "past_key_values")  # Transformers has renamed it
+_WINDOW_NAMES = ("sliding_window", "window_size", "attention_chunk_size")
+_ATTENTION_CACHES = {"DynamicLayer", "DynamicSlidingWindowLayer"}
 
 
-def own_text(
-    model: nn.Module,
-    tokenizer: Any,
-    *,
-    examples: int = 128,
-    tokens: int = 64,
-    prompts: Iterable[Prompt] | None = None,
-    generator: torch.Generator | None = None,
-) -> list[dict[str, Tensor]]:
-    """Texts drawn from the model's own distribution, for `Penalty.consolidate` and `Drift`.
-
-    Each token is drawn from `softmax(logits)`, with no temperature, top-k or top-p, whatever the
-    generation config says. A chat model writes conversations in its template: a user's turn and
-    then the answer. The model is left as it was. If it is sharded, every process calls this.
-
-    Args:
-        model: A causal language model of Transformers, with or without adapters.
-        tokenizer: Its tokenizer or processor.
-        examples: How many texts to write.
-        tokens: The length of a text, apart from its prompt and template. It is shorter if the
-            model ends it, or if the context is full.
-        prompts: Beginnings to go on from or, for a chat model, users' messages or lists of
-            messages to answer. They are used in turn, or drawn if there are more than `examples`.
-        generator: The source of the draws. By default, torch's own stream.
-
-    Returns:
-        Batches with `input_ids`, `attention_mask` and `labels`. Only what the model wrote has a
-        label, so prompts, templates and padding do not count.
-
-    Example:
-        >>> penalty.consolidate(own_text(model, tokenizer))
-        >>> drift = limpet.Drift(model, own_text(model, tokenizer, examples=64))
-    """
-    examples, tokens = check_count("examples", examples), check_count("tokens", tokens)
-    if not isinstance(generator, torch.Generator | None):
-        raise BadTypeError(f"`generator` must be a torch.Generator, but got {generator!r}.")
-    language_model, tokenizer = require_writer(model, tokenizer)
-    seed = torch.randint(2**62, (), generator=generator, device=getattr(generator, "device", "cpu"))
-    draws = torch.Generator().manual_seed(int(seed))
-    if prompts is None:
-        starts = [openings.unprompted(language_model, tokenizer)] * examples
-    else:
-        chosen = _choose(prompts, examples, draws)
-        starts = [openings.prompted(language_model, tokenizer, prompt) for prompt in chosen]
-    ends = openings.end_tokens(language_model, tokenizer)
-    if starts[0].handover and starts[0].handover[0] in tokenizer.added_tokens_decoder:
-        ends.add(starts[0].handover[0])
-    config = language_model.config.get_text_config()
-    context = getattr(config, "max_position_embeddings", None) or math.inf
-    texts = [_Text(start, tokens, context, ends) for start in starts]
-
-    # Texts that begin alike are written together, and keep their order in the result.
-    waiting = sorted(texts, key=lambda text: len(text.given))
-    size = min(_WRITTEN_TOGETHER, max(1, _CACHED_TOKENS // (len(waiting[-1].given) + tokens)))
-    progress = Progress(activity="writing")
-    with closing(progress), whole_weights(model), evaluating(model), torch.no_grad():
-        for first in range(0, examples, size):
-            progress.start_batch(first // size + 1, math.ceil(examples / size))
-            _write(model, language_model, waiting[first : first + size], draws, progress)
-    padding = tokenizer.pad_token_id
-    if padding is None or padding >= getattr(config, "vocab_size", math.inf):
-        padding = texts[0].tokens[0]
-    return [_batch(texts[i : i + _BATCH_SIZE], padding) for i in range(0, examples, _BATCH_SIZE)]
-
-
-def require_writer(model: nn.Module, tokenizer: Any) -> tuple[Any, Any]:
-    """The language model inside any wrappers, and the tokenizer inside any processor."""
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    inner: Any = next((m for m in modules if hasattr(type(m), "can_generate")), None)
-    if inner is None or not inner.can_generate() or inner.config.is_encoder_decoder:
-        raise UnsupportedError(
-            f"A {type(inner or model).__name__} is no causal language model, so it cannot write "
-            "its own text. Give it examples of what it should keep: `trainer.consolidate(old)` "
-            "before `train()`, or `penalty.consolidate(old)` and `Drift(model, more_old)`."
-        )
-    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
-    if not hasattr(tokenizer, "eos_token_id"):
-        raise BadTypeError(
-            f"The model needs its tokenizer to write its own text, but got {tokenizer!r}. In a "
-            "trainer, pass it as `processing_class=`, or call `trainer.consolidate(old)` first."
-        )
-    return inner, tokenizer
-
-
-def _choose(prompts: Iterable[Prompt], examples: int, draws: torch.Generator) -> list[Prompt]:
-    if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
-        raise BadTypeError(f"`prompts` must be a list, but got a {type(prompts).__name__}.")
-    listed = list(prompts)
-    if not listed:
-        raise BadValueError("`prompts` is empty. Leave it out to let the model begin by itself.")
-    if len(listed) > examples:
-        return [listed[i] for i in torch.randperm(len(listed), generator=draws)[:examples].tolist()]
-    return [listed[i % len(listed)] for i in range(examples)]
-
-
-class _Text:
-    """Grows by a token at a time: a given one if any is waiting, and else the model's."""
-
-    def __init__(self, opening: Opening, length: int, context: float, ends: set[int]) -> None:
-        room = context - len(opening.tokens) - len(opening.handover)
-        if room < 1:
-            raise BadValueError(
-                f"A prompt or template of {context - room} tokens fills the model's context of "
-                f"{context}, and leaves it no room to write. Give shorter `prompts`."
-            )
-        self.given = deque(opening.tokens)
-        self.tokens: list[int] = []
-        self.labels: list[int] = []
-        self._handover, self._ends = opening.handover, ends
-        # A bare start token is part of the text, and no prompt.
-        self._left = int(min(room, max(1, length - (not opening.prompted))))
-        self._left_for_answer = (self._left + 1) // 2
+@dataclass
+class _Row:
+    tokens: list[int]
+    """The prompt, and then what is written."""
+    uniforms: list[float]
+    """One for each token that may still be written, so that batching does not change the draws."""
+    shared: int = 0
+    """How many of its first tokens are in the common prefix's cache."""
+    written: list[int] = field(default_factory=list)
 
     @property
-    def finished(self) -> bool:
-        return not self._left
-
-    def extend(self, drawn: int) -> None:
-        if self.finished:
-            return
-        if self._handover and not self.given and self._left <= self._left_for_answer:
-            self._hand_over(0)
-        if self.given:
-            self.tokens.append(self.given.popleft())
-            self.labels.append(_IGNORED)
-            return
-        self.tokens.append(drawn)
-        self.labels.append(drawn)
-        self._left -= 1
-        if drawn in self._ends and self._handover:
-            self._hand_over(drawn == self._handover[0])
-        elif drawn in self._ends:
-            self._left = 0
-
-    def _hand_over(self, written_already: int) -> None:
-        self.given.extend(self._handover[written_already:])
-        self._handover = ()
+    def unread(self) -> int:
+        return len(self.tokens) - self.shared
 
 
-def _write(
+def generate(
     model: nn.Module,
-    language_model: Any,
-    texts: Sequence[_Text],
-    draws: torch.Generator,
-    progress: Progress,
-) -> None:
-    """All texts advance in step, so none needs padding on the left or positions of its own."""
-    for _ in range(min(len(text.given) for text in texts)):
-        for text in texts:
-            text.extend(0)
-    device = next(model.parameters()).device
-    accepted = inspect.signature(language_model.forward).parameters
-    options = {k: v for k, v in {"use_cache": True, "logits_to_keep": 1}.items() if k in accepted}
-    tokens = torch.tensor([text.tokens for text in texts], device=device)
-    cache: dict[str, Any] = {}
-    while not all(text.finished for text in texts):
-        if cache:
-            outputs = model(input_ids=tokens[:, -1:], **cache, **options)
-        else:
-            outputs = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), **options)
-        # A model with another kind of state is given the whole text again.
-        cache = {k: v for k, v in getattr(outputs, "items", list)() if k in _CACHE_NAMES}
-        logits = outputs[0] if isinstance(outputs, tuple) else outputs.logits
-        for text, drawn in zip(texts, _draw(logits[:, -1], draws), strict=True):
-            text.extend(drawn)
-        tokens = torch.cat([tokens, tokens.new_tensor([text.tokens[-1:] for text in texts])], 1)
-        progress.advance()
-    progress.advance(len(texts))
+    prompts: Sequence[Sequence[int]],
+    lengths: Sequence[int],
+    *,
+    ends: Collection[int],
+    generator: torch.Generator,
+    group: Any = None,
+) -> list[list[int]]:
+    """For each prompt, up to its length in tokens from `softmax(logits)`, or through one of `ends`.
+
+    The processes of `group` pass the same arguments, share the work, and all get the whole result.
+    """
+    # Drawn on the CPU, so that the device does not change them. Zero would pick a barred token.
+    uniforms = 1 - torch.rand(sum(lengths), generator=generator, device="cpu", dtype=torch.float32)
+    parts = zip(prompts, uniforms.split(list(lengths)) if prompts else (), strict=True)
+    rows = {i: _Row(list(prompt), own.tolist()) for i, (prompt, own) in enumerate(parts)}
+    processes = Processes(group)
+    share = {i: row for i, row in rows.items() if i % processes.size == processes.rank}
+    with processes.all_or_none(), whole_weights(model), evaluating(model), torch.no_grad():
+        _Sampler(unwrap(model), ends).write([row for row in share.values() if row.uniforms])
+    written = processes.union({i: row.written for i, row in share.items()})
+    return [written[i] for i in rows]
 
 
-def _draw(logits: Tensor, draws: torch.Generator) -> list[int]:
-    cumulative = logits.float().softmax(-1).cumsum(-1)
-    if not cumulative[:, -1].isfinite().all():
+class _Sampler:
+    def __init__(self, model: nn.Module, ends: Collection[int]) -> None:
+        self._model, self._ends = model, ends
+        self._device = next(model.parameters()).device
+        accepted = models.input_names(model)
+        wanted = {"use_cache": True, "logits_to_keep": 1}
+        self._options = {name: value for name, value in wanted.items() if name in accepted}
+        # PEFT would put a learned prompt before every new token, and it ignores positions.
+        prompted = learns_a_prompt(model)
+        self._after_prefill = models.transformer(model) if prompted else model
+        self._pads = "position_ids" in accepted and not prompted
+        self._prefix_cache: dict[str, Any] = {}
+
+    def write(self, rows: list[_Row]) -> None:
+        self._read_common_prefix(rows)
+        total = sum(len(row.uniforms) for row in rows)
+        with tqdm(desc="Writing", total=total, disable=None, delay=2, leave=False) as bar:
+            for batch in self._batches(rows):
+                self._write_batch(batch, bar)
+
+    def _read_common_prefix(self, rows: list[_Row]) -> None:
+        """Padding then lies after the prefix, which only attention without a window allows."""
+        longest = 2 * max((len(row.tokens) + len(row.uniforms) for row in rows), default=0)
+        windows = [models.setting(self._model, name) or longest for name in _WINDOW_NAMES]
+        prefix = _prefix_of_most([row.tokens[:-1] for row in rows])
+        if not self._pads or min(windows) < longest or len(prefix) < _SHORTEST_PREFIX:
+            return
+        cache = _cache(self._model(input_ids=self._tensor([prefix]), **self._options))
+        layers = [layer for each in cache.values() for layer in getattr(each, "layers", [None])]
+        if layers and {type(layer).__name__ for layer in layers} <= _ATTENTION_CACHES:
+            self._prefix_cache = cache
+            for row in rows:
+                row.shared = common_length(prefix, row.tokens[:-1])
+
+    def _batches(self, rows: list[_Row]) -> Iterator[list[_Row]]:
+        """Of similar lengths. A batch ends where its padding would cost more than another batch."""
+        batch: list[_Row] = []
+        for row in sorted(rows, key=lambda row: row.unread + len(row.uniforms)):
+            joined = [*batch, row]
+            width, steps = self._width(joined), max(len(each.uniforms) for each in joined)
+            padding = sum(max(0, width - each.unread) for each in joined)
+            cached = len(joined) * max(len(each.tokens) + len(each.uniforms) for each in joined)
+            full = len(joined) > _MOST_ROWS or cached > _MOST_CACHED_TOKENS
+            if batch and (full or padding > steps * _TOKENS_WORTH_A_PASS):
+                yield batch
+                joined = [row]
+            batch = joined
+        yield from [batch] if batch else []
+
+    def _width(self, rows: list[_Row]) -> int:
+        """How many tokens the first pass reads. Longer prompts are read on, a token a pass.
+
+        It is the least that adds no pass to those of the longest text.
+        """
+        shortest = min(row.unread for row in rows)
+        if not self._pads:
+            return shortest
+        steps = max(len(row.uniforms) for row in rows)
+        return max(shortest, max(row.unread + len(row.uniforms) for row in rows) - steps)
+
+    def _write_batch(self, rows: list[_Row], bar: Any) -> None:
+        width, cache = self._width(rows), copy.deepcopy(self._prefix_cache)
+        cached = 0
+        for each in cache.values():
+            cached = each.get_seq_length()
+            each.reorder_cache(self._tensor([0] * len(rows)))
+        read = [row.tokens[row.shared : row.shared + width] for row in rows]
+        tokens = self._tensor([own[:1] * (width - len(own)) + own for own in read])
+        mask = self._tensor(
+            [
+                [1] * row.shared + [0] * (cached - row.shared + width - len(own)) + [1] * len(own)
+                for row, own in zip(rows, read, strict=True)
+            ]
+        )
+        places = [row.shared + len(own) for row, own in zip(rows, read, strict=True)]
+        model, new = self._model, width
+        while rows:
+            inputs = {"input_ids": tokens[:, -new:]}
+            if self._pads:
+                positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -new:]
+                inputs |= {"attention_mask": mask, "position_ids": positions}
+            elif not cache:
+                inputs["attention_mask"] = mask
+            outputs = model(**inputs, **cache, **self._options)
+            logits = outputs[0] if isinstance(outputs, tuple) else outputs.logits
+            drawn = _draw(logits[:, -1], [row.uniforms[-1] for row in rows])
+            for row, place, token in zip(rows, places, drawn, strict=True):
+                if place == len(row.tokens):
+                    row.tokens.append(token)
+                    row.written.append(token)
+                    done = len(row.uniforms) if token in self._ends else 1
+                    del row.uniforms[-done:]
+                    bar.update(done)
+
+            cache = _cache(outputs)
+            going = [i for i, row in enumerate(rows) if row.uniforms]
+            if 0 < len(going) < len(rows):
+                index = self._tensor(going)
+                tokens, mask = tokens[index], mask[index]
+                for each in cache.values():
+                    each.reorder_cache(index)
+            rows, places = [rows[i] for i in going], [places[i] + 1 for i in going]
+            if rows:
+                last = [
+                    row.tokens[place - 1 : place] for row, place in zip(rows, places, strict=True)
+                ]
+                tokens = torch.cat([tokens, self._tensor(last)], 1)
+                mask = nn.functional.pad(mask, (0, 1), value=1)
+            # A model with another kind of state is given the whole text again.
+            model, new = (self._after_prefill, 1) if cache else (self._model, tokens.shape[1])
+
+    def _tensor(self, values: Any) -> Tensor:
+        return torch.tensor(values, device="cpu").to(self._device, non_blocking=True)
+
+
+def _prefix_of_most(prompts: list[list[int]]) -> list[int]:
+    """The longest that more than half of the prompts begin with."""
+    least, prefix = max(2, len(prompts) // 2 + 1), list[int]()
+    while counts := Counter(p[len(prefix)] for p in prompts if len(p) > len(prefix)):
+        token, count = counts.most_common(1)[0]
+        if count < least:
+            break
+        prompts = [p for p in prompts if p[len(prefix) : len(prefix) + 1] == [token]]
+        prefix.append(token)
+    return prefix
+
+
+def _cache(outputs: Any) -> dict[str, Any]:
+    found = getattr(outputs, "items", list)()
+    return {k: v for k, v in found if k in _CACHE_NAMES and hasattr(v, "reorder_cache")}
+
+
+def _draw(logits: Tensor, uniforms: list[float]) -> list[int]:
+    """By the inverse of the cumulative distribution, with one wait for the device."""
+    cumulative = logits.softmax(-1, dtype=torch.float32).cumsum_(-1)
+    total = cumulative[:, -1:]
+    places = torch.tensor(uniforms, dtype=torch.float32, device="cpu")[:, None]
+    drawn = torch.searchsorted(cumulative, places.to(total.device, non_blocking=True) * total)
+    tokens = drawn.where(total.isfinite(), -1).flatten().tolist()
+    if -1 in tokens:
         raise NotFiniteError(
             "The model's logits hold NaN or infinity, so it cannot write. Check its weights, and "
             "use bfloat16 or float32 in place of float16."
         )
-    # Drawn on the CPU, so that the device does not change them. Zero would pick a barred token.
-    uniform = 1 - torch.rand(len(logits), 1, generator=draws, device="cpu", dtype=torch.float32)
-    places = uniform.to(cumulative.device) * cumulative[:, -1:]
-    return torch.searchsorted(cumulative, places).flatten().tolist()
-
-
-def _batch(texts: Sequence[_Text], padding: int) -> dict[str, Tensor]:
-    length = max(len(text.tokens) for text in texts)
-
-    def padded(rows: Iterable[list[int]], value: int) -> Tensor:
-        return torch.tensor([row + [value] * (length - len(row)) for row in rows], device="cpu")
-
-    return {
-        "input_ids": padded((text.tokens for text in texts), padding),
-        "attention_mask": padded(([1] * len(text.tokens) for text in texts), 0),
-        "labels": padded((text.labels for text in texts), _IGNORED),
-    }
+    return tokens

@@ -1,0 +1,87 @@
+"""A base model's own texts in the cache, under a key of all that they depend on."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from limpet.distributed.gathering import whole_weights
+from limpet.distributed.processes import Processes
+from limpet.support.modes import evaluating
+from limpet.text import models
+from limpet.text.cache import FolderCache
+from limpet.text.chats import chat_format, has_template
+from limpet.text.shipped import shipped
+from limpet.text.writer import Sides
+from limpet.weights.digest import model_digest, runs_as_base
+from limpet.weights.parameters import unwrap
+
+
+class TextCache:
+    """Every process of `group` makes the same calls. Only the first reads and writes files."""
+
+    def __init__(self, model: nn.Module, tokenizer: Any, group: Any) -> None:
+        self._processes = Processes(group)
+        self._tokenizer = tokenizer
+        self._key = None
+        # A tuned adapter was made from the user's data, and may write some of it.
+        if all(self._processes.gather(runs_as_base(model))):
+            parts = [_sources(), model_digest(model), _logits(model), _tokenizer(tokenizer)]
+            parts += [sorted(models.end_tokens(model, tokenizer)), self._processes.size]
+            keys = set(self._processes.gather(_digest(parts)))
+            self._key = keys.pop() if len(keys) == 1 else None
+
+    def folder(self, options: Mapping[str, Any]) -> FolderCache | None:
+        """None for what is made from the user's data, as tools and other texts in `options` are."""
+        public = all(isinstance(value, bool | int | float) for value in options.values())
+        return FolderCache() if self._key and public else None
+
+    def texts(self, settings: Any, options: Mapping[str, Any], write: Callable[[], Sides]) -> Sides:
+        folder, first = self.folder(options), self._processes.rank == 0
+        if folder is None:
+            return write()
+        key = _digest([self._key, settings, options, self._template(options)])
+        if found := self._processes.gather(folder.get(key) if first else None)[0]:
+            held_out, trained = json.loads(found["texts"].numpy().tobytes())
+            return held_out, trained
+        sides = write()
+        if first:
+            encoded = bytearray(json.dumps(sides, separators=(",", ":")).encode())
+            folder.put(key, {"texts": torch.frombuffer(encoded, dtype=torch.uint8)})
+        return sides
+
+    def _template(self, options: Mapping[str, Any]) -> Any:
+        """As it is rendered too, for some templates hold today's date."""
+        if not has_template(self._tokenizer):
+            return None
+        source = getattr(self._tokenizer, "chat_template", None)
+        return source, chat_format(self._tokenizer).around_request(options)
+
+
+def _digest(parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def _sources() -> str:
+    """This package's code and prompts, so that no version number can be forgotten."""
+    paths = [p for p in Path(__file__).parent.rglob("*") if p.suffix in (".py", ".toml")]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()
+
+
+def _logits(model: nn.Module) -> str:
+    """They show what no weight does: autocast, hooks, kernels and the libraries' versions."""
+    tokens = torch.arange(4, device=next(model.parameters()).device)[None]
+    with whole_weights(model), evaluating(model), torch.no_grad():
+        logits = unwrap(model)(input_ids=tokens, attention_mask=torch.ones_like(tokens))[0]
+    return hashlib.sha256(logits.float().cpu().numpy().tobytes()).hexdigest()
+
+
+def _tokenizer(tokenizer: Any) -> Any:
+    texts = [text for each in shipped("documents", tokenizer).values() for text in each]
+    encoded = tokenizer(["", *texts], verbose=False)["input_ids"]
+    special = [tokenizer.bos_token_id, tokenizer.eos_token_id]
+    return tokenizer.get_vocab(), special, encoded

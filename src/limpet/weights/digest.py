@@ -1,0 +1,111 @@
+"""A hash of the function that a model computes, to key what is cached for it."""
+
+import hashlib
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from limpet.weights.parameters import unwrap
+
+_TENSORS_AT_ONCE = 8
+_WRAPPERS = re.compile(
+    r"\b(base_model\.model|base_layer|original_module|_orig_mod|_checkpoint_wrapped_module)\."
+)
+_OF_AN_ADAPTER = re.compile(r"\b(lora_\w+|modules_to_save)\.")
+_IRRELEVANT_SETTINGS = {"_name_or_path", "use_cache", "architectures", "dtype"}
+
+
+def model_digest(model: nn.Module) -> str:
+    """Of the weights, their dtypes and device types, and the config of a Transformers model.
+
+    A model whose adapters change nothing has its base's digest. If it is sharded, every process
+    calls this.
+    """
+    model = unwrap(model)
+    base_only = runs_as_base(model)
+    named = {
+        _WRAPPERS.sub("", name): tensor
+        for name, tensor in model.state_dict().items()
+        if isinstance(tensor, Tensor) and not (base_only and _OF_AN_ADAPTER.search(name))
+    }
+    names, hashes = sorted(named), list[str]()
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        for first in range(0, len(names), _TENSORS_AT_ONCE):
+            tensors = [_unsharded(named[name]) for name in names[first : first + _TENSORS_AT_ONCE]]
+            hashes += pool.map(_hash, tensors)
+    devices = sorted({tensor.device.type for tensor in named.values()})
+    described = [names, hashes, devices, _config(model), [] if base_only else _adapters(model)]
+    return hashlib.sha256(json.dumps(described, default=_plain).encode()).hexdigest()
+
+
+def runs_as_base(model: nn.Module) -> bool:
+    """Whether it has no PEFT adapter, or only such as are switched off or are a fresh LoRA."""
+    return not learns_a_prompt(model) and all(map(_changes_nothing, _adapted_layers(model)))
+
+
+def learns_a_prompt(model: nn.Module) -> bool:
+    """Whether PEFT puts learned tokens, or their keys and values, before each input."""
+    return any(
+        module.active_peft_config.is_prompt_learning and module.has_active_enabled_adapter
+        for module in model.modules()
+        if hasattr(type(module), "active_peft_config")
+    )
+
+
+def _adapted_layers(model: nn.Module) -> list[Any]:
+    return [m for m in model.modules() if isinstance(getattr(m, "disable_adapters", None), bool)]
+
+
+def _changes_nothing(layer: Any) -> bool:
+    if getattr(layer, "merged", False):
+        return False
+    if layer.disable_adapters:
+        return True
+    if hasattr(layer, "modules_to_save"):
+        originals = list(layer.original_module.parameters())
+        return all(
+            mine.dtype == original.dtype and torch.equal(_unsharded(mine), _unsharded(original))
+            for copy in layer.modules_to_save.values()
+            for mine, original in zip(copy.parameters(), originals, strict=True)
+        )
+    if not hasattr(layer, "lora_B") or layer.lora_variant:  # a variant, such as DoRA, does more
+        return False
+    zeros = (*layer.lora_B.parameters(), *layer.lora_embedding_A.values())
+    return not any(_unsharded(factor).any() for factor in zeros)
+
+
+def _unsharded(tensor: Any) -> Tensor:
+    tensor = tensor.detach()
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def _hash(tensor: Tensor) -> str:
+    digest = hashlib.sha256(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+    digest.update(tensor.to_dense().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _config(model: nn.Module) -> list[Any]:
+    inner: Any = next((m for m in model.modules() if hasattr(type(m), "config_class")), None)
+    if inner is None:
+        return [str(model)]
+    settings = inner.config.to_dict()
+    return [
+        type(inner).__name__.removeprefix("FSDP"),
+        {name: settings[name] for name in sorted(settings.keys() - _IRRELEVANT_SETTINGS)},
+    ]
+
+
+def _adapters(model: nn.Module) -> list[Any]:
+    return [
+        [layer.disable_adapters, layer.active_adapters, getattr(layer, "scaling", None)]
+        for layer in _adapted_layers(model)
+    ]
+
+
+def _plain(value: Any) -> Any:
+    return sorted(value) if isinstance(value, set) else str(value)
