@@ -10,6 +10,8 @@ from limpet.lab.user_code.classes import revision_of
 
 SHORT = {"tasks": 3, "steps": 4, "hidden": 8, "batch_size": 32, "max_examples": 40}
 SHORT |= {"optimizer": "sgd", "rate": 0.1, "strength": 3, "score_unseen": False}
+# test_closed_form.py holds the last two to their formulas.
+UNTRAINED = ("none", "nearest-mean", "ridge")
 # The revision, and how far the final weights lie from those of `none`.
 PINNED = {
     "joint": (0, 0.38171),
@@ -31,6 +33,7 @@ PINNED = {
     "mas": (0, 0.046363),
     "lwf": (0, 0.051147),
     "replay": (0, 1.0788),
+    "der": (0, 0.63615),
 }
 
 
@@ -49,7 +52,7 @@ def weights_of():
     return lambda method: train(method) - unprotected
 
 
-@pytest.mark.parametrize("name", [name for name in METHODS if name != "none"])
+@pytest.mark.parametrize("name", [name for name in METHODS if name not in UNTRAINED])
 def test_a_method_keeps_its_results_or_raises_its_revision(weights_of, name):
     found = revision_of(METHODS[name]), pytest.approx(float(weights_of(name).norm()), rel=1e-3)
     assert found == PINNED.get(name), "If this is meant, raise its `revision` and pin it anew."

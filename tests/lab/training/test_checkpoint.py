@@ -85,6 +85,7 @@ def check_resuming(steps, file, settings, kills, repeated=0, **options):
         ("kronecker-rotated", {}),
         ("kronecker-preconditioned", {}),
         ("lwf+replay+si", {}),
+        ("der", {"buffer_size": 40}),
     ],
 )
 def test_a_killed_run_resumes_at_its_step_with_the_same_weights(steps, tmp_path, method, choices):

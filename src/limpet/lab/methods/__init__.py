@@ -2,8 +2,11 @@
 
 from limpet.lab.methods import bounds, penalties
 from limpet.lab.methods.base import Method
+from limpet.lab.methods.dark_replay import DarkReplay
 from limpet.lab.methods.distillation import LearningWithoutForgetting
+from limpet.lab.methods.nearest_mean import NearestMean
 from limpet.lab.methods.replay import Replay
+from limpet.lab.methods.ridge import Ridge
 from limpet.lab.methods.synaptic_intelligence import SynapticIntelligence
 
 __all__ = ["METHODS", "Method"]
@@ -29,4 +32,7 @@ METHODS: dict[str, type[Method]] = {
     "mas": penalties.MemoryAwareSynapses,
     "lwf": LearningWithoutForgetting,
     "replay": Replay,
+    "der": DarkReplay,
+    "nearest-mean": NearestMean,
+    "ridge": Ridge,
 }
