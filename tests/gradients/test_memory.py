@@ -54,6 +54,7 @@ def test_activation_checkpointing_stays_in_force():
 
 def test_a_transformers_without_its_checkpointing_layer_is_refused(monkeypatch):
     model = transformers.pytorch_utils.Conv1D(2, 2)
+    assert transformers.GradientCheckpointingLayer  # whose import replaces the lazy module
     monkeypatch.setattr("transformers.GradientCheckpointingLayer", None)
     with pytest.raises(limpet.errors.UnsupportedError, match="GradientCheckpointingLayer"):
         limpet.importance(model, [torch.ones(1, 2)])

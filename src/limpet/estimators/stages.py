@@ -19,7 +19,7 @@ from limpet.estimators.calibration import beside_fisher, scaled_to_fisher
 from limpet.support.precision import wide_dtype
 from limpet.task import Task, cut_off_error, open_task
 from limpet.terms import Curvature
-from limpet.terms.sharded import cut_term
+from limpet.terms.sharded import shard_term
 from limpet.weights.parameters import named_parameters
 
 # Beside a measured weight stand its sums, a probe's gradient, and one example's.
@@ -115,7 +115,7 @@ def measure_in_stages(
                 else:
                     whole = measure(task)
                 frozen = task.frozen_in_use()
-        return replace(whole, terms=[cut_term(term, shards) for term in whole.terms])
+        return replace(whole, terms=[shard_term(term, shards) for term in whole.terms])
 
     for stage in stages:
         if generator is not None and draws is not None:

@@ -10,7 +10,7 @@ from limpet.errors import NotConvergedError
 from limpet.merging.experts import change_of
 from limpet.penalty.held import Held
 from limpet.terms import Term
-from limpet.terms.base import Solve
+from limpet.terms.defaults import Solve
 from limpet.weights.changes import inner
 
 MOST_ITERATIONS = 2000

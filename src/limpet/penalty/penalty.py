@@ -156,7 +156,7 @@ class Penalty:
         return None
 
     def precondition(self, damping: Damping) -> None:
-        """Turn `.grad` away from what old tasks use. Call it between `backward()` and `step()`.
+        """Precondition `.grad` away from what old tasks use. Call it between `backward()` and `step()`.
 
         A factored layer's gradient is multiplied by `(I + S / damping)⁻¹`, where S is the decayed
         sum of the tasks' input factors. Where the curvature is a diagonal c, it is divided by

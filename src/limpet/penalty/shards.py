@@ -16,8 +16,8 @@ from limpet.errors import UnsupportedError
 from limpet.penalty.held import Held
 from limpet.penalty.state import State
 from limpet.support.quantised import outline
-from limpet.terms import Term
-from limpet.terms.sharded import Sharded, cut_term
+from limpet.terms import Diagonal, Term
+from limpet.terms.sharded import Sharded, shard_term
 from limpet.weights.adapters import Adapted
 from limpet.weights.anchors import Anchor
 
@@ -46,7 +46,7 @@ def on_shards(state: State, parameters: Mapping[str, Tensor], sharding: Sharding
 def _cut(held: Held, shards: Mapping[str, Shard]) -> Held:
     anchors = {n: _moved(a, n, shards[n], shards[n].cut_out) for n, a in held.anchors.items()}
     offset = None if held.offset is None else held.offset * (shards[held.names[0]].index == 0)
-    return Held(tuple(cut_term(term, shards) for term in held.terms), anchors, offset)
+    return Held(tuple(shard_term(term, shards) for term in held.terms), anchors, offset)
 
 
 def joined(state: State, *, to: int | None = None) -> State:
@@ -61,9 +61,10 @@ def joined(state: State, *, to: int | None = None) -> State:
         return lambda values, axis: shard.join(values, axis, to=to).to(device=device)
 
     def whole_term(term: Term) -> Term:
-        if isinstance(term, Sharded):
-            return term.whole
-        return term.resharded(lambda name, values: join(name)(values, None)) or term
+        if isinstance(term, Diagonal):
+            (name,) = term.shapes
+            return term.of(name, join(name)(term.curvature, None))
+        return term.full if isinstance(term, Sharded) else term
 
     def whole(held: Held) -> Held:
         anchors = {n: _moved(a, n, state.shards[n], join(n)) for n, a in held.anchors.items()}

@@ -1,4 +1,4 @@
-"""The structures that curvature can have, one file each. Importing one makes its tag known."""
+"""The structures that curvature can have, one file each. Importing one registers its tag."""
 
 from limpet.terms.base import Term
 from limpet.terms.curvature import Curvature

@@ -20,7 +20,7 @@ class Curvature:
         treatments: How each parameter was measured, in words. By default, its term's tag.
 
     Example:
-        >>> Curvature.of_diagonals({"weight": torch.ones(2, 3)}, "by hand").trace()
+        >>> Curvature.of_diagonals({"weight": torch.ones(2, 3)}, "given").trace()
         6.0
     """
 

@@ -1,6 +1,6 @@
 """Curvature with one number for each weight."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Self
@@ -10,7 +10,8 @@ from torch import Tensor
 
 from limpet.errors import ExtensionError
 from limpet.support.tensors import laid_out_like, pad_to
-from limpet.terms.base import Term, Turn
+from limpet.terms.base import Term
+from limpet.terms.defaults import Precondition
 
 _DAMPINGS_KEPT = 4
 
@@ -69,11 +70,8 @@ class Diagonal(Term):
         weight = weights[self._first]
         return self.of(self._first, laid_out_like(weight, pad_to(self.curvature, weight.shape)))
 
-    def resharded(self, move: Callable[[str, Tensor], Tensor]) -> Self:
-        return self.of(self._first, move(self._first, self.curvature))
-
     @classmethod
-    def preconditioner(cls, terms: Sequence[Self]) -> Turn:
+    def preconditioner(cls, terms: Sequence[Self]) -> Precondition:
         """Divides by `1 + curvature / damping`."""
         totals: dict[str, Tensor] = {}
         for term in terms:
@@ -81,12 +79,12 @@ class Diagonal(Term):
             totals[name] = totals[name] + term.curvature if name in totals else term.curvature
 
         @lru_cache(maxsize=_DAMPINGS_KEPT * len(totals))
-        def share(name: str, damping: float) -> Tensor:
+        def multiplier(name: str, damping: float) -> Tensor:
             total = totals[name]
             return (1 / (1 + total.cpu().double() / damping)).to(total)
 
-        def turn(gradients: Mapping[str, Tensor], damping: Mapping[str, float]) -> None:
+        def apply(gradients: Mapping[str, Tensor], damping: Mapping[str, float]) -> None:
             for name in totals.keys() & gradients.keys():
-                gradients[name].mul_(share(name, damping[name]))
+                gradients[name].mul_(multiplier(name, damping[name]))
 
-        return turn
+        return apply

@@ -1,4 +1,4 @@
-"""One side of a layer's curvature, as a few columns plus a diagonal."""
+"""One side of a layer's curvature, as a low-rank matrix plus a diagonal."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from limpet.terms.spectra import inverse_root, precise, spectrum
 
-# What the columns leave of the diagonal is a difference, good to about this many roundings.
+# The residual diagonal is a difference, accurate to about this many rounding errors.
 _ROUNDINGS = 16
 
 
@@ -32,7 +32,7 @@ class Factor(NamedTuple):
 
     @staticmethod
     def of_columns(columns: Tensor, diagonal: Tensor, rank: int) -> "Factor":
-        """The same for `M = columns @ columnsᵀ`, scaled and topped up by a diagonal above M's."""
+        """The same for `M = columns @ columnsᵀ`, given a diagonal D that is at least M's."""
         wide = precise(columns)
         unit = wide * inverse_root(precise(diagonal))[..., None]
         values, vectors = _leading(unit.mT @ unit, min(rank, columns.shape[1]), columns)
@@ -71,11 +71,11 @@ class Factor(NamedTuple):
         return (matrix * self.rest[:, None]).baddbmm_(through, self.columns.mT)
 
     def rows(self, index: Tensor) -> "Factor":
-        """On those places of the side alone."""
+        """Restricted to those rows and columns."""
         return Factor(self.columns[:, index], self.rest[:, index])
 
-    def spread(self, places: Tensor | slice, width: int) -> "Factor":
-        """At those places of a wider side, and zero at the others."""
+    def padded(self, places: Tensor | slice, width: int) -> "Factor":
+        """At those indices of a wider matrix, which is zero elsewhere."""
         groups, _, rank = self.columns.shape
         columns, rest = self.rest.new_zeros(groups, width, rank), self.rest.new_zeros(groups, width)
         columns[:, places], rest[:, places] = self.columns, self.rest
@@ -96,18 +96,18 @@ class Factor(NamedTuple):
         """
         root = (precise(self.rest) + damping).rsqrt()
         values, vectors = self.whitened(root)
-        blocked = (vectors * (values / (1 + values)).sqrt()[:, None]).to(self.rest)
+        projection = (vectors * (values / (1 + values)).sqrt()[:, None]).to(self.rest)
         scale = (root * damping**0.5).to(self.rest)[:, None]
 
         def inverse(matrix: Tensor) -> Tensor:
             scaled = matrix.to(scale) * scale
-            return scaled.baddbmm_(scaled.bmm(blocked), blocked.mT, alpha=-1).mul_(scale)
+            return scaled.baddbmm_(scaled.bmm(projection), projection.mT, alpha=-1).mul_(scale)
 
         return inverse
 
 
 def _leading(matrix: Tensor, rank: int, measured_in: Tensor) -> tuple[Tensor, Tensor]:
-    # A NaN is left for the diagonal to show, since `eigh` would only say that it failed.
+    # `check` reports a NaN from the diagonal, more clearly than `eigh` would.
     finite = matrix.nan_to_num(0, 0, 0)
     values, vectors = spectrum(finite, torch.finfo(measured_in.dtype).eps)
     return values[..., -rank:], vectors[..., -rank:]

@@ -11,15 +11,15 @@ from torch import Tensor
 from limpet.errors import ExtensionError
 from limpet.support.tensors import pad_to
 from limpet.terms import layers
-from limpet.terms.base import Solve, Term, Turn
+from limpet.terms.base import Term
 from limpet.terms.damping import Inverse, Inverses, layer_preconditioner, shared_columns
-from limpet.terms.layers import Blocks, layer_matrix, split_matrix
+from limpet.terms.defaults import Precondition, Solve
+from limpet.terms.layers import Blocks, LayerForm
 from limpet.terms.spectra import inverse_root, spectrum
-from limpet.weights.changes import Change
 
 
 @dataclass(frozen=True, eq=False)
-class Kronecker(Term):
+class Kronecker(LayerForm, Term):
     """`C = G ⊗ A` on a layer's weight and bias side by side: a change costs `tr(Δᵀ G Δ A) / 2`.
 
     Args:
@@ -27,9 +27,9 @@ class Kronecker(Term):
         output_factor: G, as (groups, outputs, outputs). Only convolutions have several groups.
         input_factor: A, as (groups, inputs, inputs). The bias is the last input.
         transposed: The weight is stored as (inputs, outputs).
-        merges: It absorbs another into one product that has the partial traces of their sum.
+        merges: `absorb` folds two terms into one product with the partial traces of their sum.
         input_sum: S, the decayed sum of the tasks' A, for preconditioning. By default, A.
-        keeps_sum: False once a newer term on the same layer has taken S over.
+        keeps_sum: False once a newer term on the same layer holds S.
 
     Example:
         >>> term = Kronecker({"weight": (1, 2)}, torch.ones(1, 1, 1), 2 * torch.eye(2)[None])
@@ -49,27 +49,14 @@ class Kronecker(Term):
     keeps_sum: bool = True
 
     tag = "kronecker"
-    takes_thin = True
 
     def __post_init__(self) -> None:
         if self.keeps_sum and self.input_sum is None:
             object.__setattr__(self, "input_sum", self.input_factor.clone())
 
     @cached_property
-    def blocks(self) -> Blocks:
-        return layers.blocks_of(self.shapes, self.transposed)
-
-    @cached_property
     def groups(self) -> int:
         return len(self.input_factor)
-
-    def to_matrix(self, values: Mapping[str, Tensor]) -> Tensor:
-        """A tensor for the weight and one for the bias, as (groups, outputs, inputs)."""
-        return layer_matrix(self.blocks, values, self.groups)
-
-    def from_matrix(self, matrix: Tensor) -> dict[str, Tensor]:
-        """The inverse of `to_matrix`."""
-        return split_matrix(self.blocks, matrix)
 
     def multiply(self, changes: Mapping[str, Tensor]) -> dict[str, Tensor]:
         matrix = self.to_matrix(changes)
@@ -81,10 +68,10 @@ class Kronecker(Term):
         if not (parts := layers.in_place_parts(self.blocks, self.input_factor, changes, totals)):
             return self._add_sum([self], changes, weight, totals)
         outputs, inputs = self._by_block
-        turned = parts[0][1].mm(inputs[0])
+        product = parts[0][1].mm(inputs[0])
         for (_, change, _), rows in zip(parts[1:], inputs[1:], strict=True):
-            turned.addmm_(change, rows)
-        pieces = turned.split_with_sizes([block.columns for block in self.blocks], 1)
+            product.addmm_(change, rows)
+        pieces = product.split_with_sizes([block.columns for block in self.blocks], 1)
         for (_, _, total), piece in zip(parts, pieces, strict=True):
             total.addmm_(outputs, piece, alpha=weight)
         return None
@@ -122,13 +109,8 @@ class Kronecker(Term):
         for name, part in self.from_matrix(total).items():
             totals[name] = totals[name].add_(part) if name in totals else part
 
-    def multiply_thin(self, changes: Mapping[str, Change]) -> Mapping[str, Change]:
-        if self.groups > 1:
-            return super().multiply_thin(changes)
-        left, right = layers.thin_matrix(self.blocks, changes)
-        return layers.split_thin(
-            self.blocks, self.output_factor[0] @ left, right @ self.input_factor[0]
-        )
+    def _times_factors(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+        return self.output_factor[0] @ left, right @ self.input_factor[0]
 
     def diagonal(self) -> dict[str, Tensor]:
         outputs, inputs = _diagonals(self.output_factor), _diagonals(self.input_factor)
@@ -178,9 +160,6 @@ class Kronecker(Term):
             replace(newer, input_sum=total, keeps_sum=True),
         )
 
-    def _same_layer(self, other: Self) -> bool:
-        return (self.blocks, self.groups) == (other.blocks, other.groups)
-
     def fitted(self, weights: Mapping[str, Tensor]) -> Self:
         term = self.moved(weights[self._first])
         shapes = {name: tuple(weights[name].shape) for name in self.shapes}
@@ -189,7 +168,7 @@ class Kronecker(Term):
         blocks = layers.blocks_of(shapes, self.transposed)
         outputs, width, columns = layers.growth(self.blocks, blocks, self.groups)
 
-        def spread(factor: Tensor) -> Tensor:
+        def padded(factor: Tensor) -> Tensor:
             wide = factor.new_zeros(self.groups, width, width)
             wide[:, columns[:, None], columns] = factor
             return wide
@@ -198,8 +177,8 @@ class Kronecker(Term):
             term,
             shapes=shapes,
             output_factor=pad_to(term.output_factor, (self.groups, outputs, outputs)),
-            input_factor=spread(term.input_factor),
-            input_sum=None if term.input_sum is None else spread(term.input_sum),
+            input_factor=padded(term.input_factor),
+            input_sum=None if term.input_sum is None else padded(term.input_sum),
         )
 
     def without(self, names: Collection[str]) -> Self:
@@ -219,7 +198,7 @@ class Kronecker(Term):
         return replace(self, output_factor=factor.lerp(mean * identity, amount))
 
     @classmethod
-    def preconditioner(cls, terms: Sequence[Self]) -> Turn:
+    def preconditioner(cls, terms: Sequence[Self]) -> Precondition:
         """Multiplies each layer's gradient by `(I + S / damping)⁻¹`."""
         return layer_preconditioner([t for t in terms if t.input_sum is not None], _inverses)
 
@@ -238,8 +217,8 @@ class Kronecker(Term):
         inverse = inverse_root(sizes + damping).square()
 
         def solve(b: Mapping[str, Tensor]) -> dict[str, Tensor]:
-            turned = left.mT @ terms[0].to_matrix(b) @ right
-            return terms[0].from_matrix(left @ turned.mul_(inverse) @ right.mT)
+            product = left.mT @ terms[0].to_matrix(b) @ right
+            return terms[0].from_matrix(left @ product.mul_(inverse) @ right.mT)
 
         return solve
 

@@ -1,15 +1,18 @@
 """A layer's weight and bias side by side, as the one matrix that factored terms act on."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from limpet.errors import MismatchError
 from limpet.support.tensors import corner
+from limpet.terms.defaults import Products
 from limpet.weights.changes import Change, Thin
 
 
@@ -47,6 +50,41 @@ Blocks = tuple[Block, ...]
 Parts = list[tuple[slice, Tensor, Tensor]]
 
 
+class LayerForm(Products):
+    """A form `G ⊗ A` on a layer's matrix: what `Kronecker` and `LowRank` share."""
+
+    transposed: bool
+    takes_thin = True
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        return blocks_of(self.shapes, self.transposed)
+
+    @property
+    @abstractmethod
+    def groups(self) -> int: ...
+
+    @abstractmethod
+    def _times_factors(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+        """`G @ left` and `right @ A`, for a layer of one group."""
+
+    def to_matrix(self, values: Mapping[str, Tensor]) -> Tensor:
+        """A tensor for the weight and one for the bias, as (groups, outputs, inputs)."""
+        return layer_matrix(self.blocks, values, self.groups)
+
+    def from_matrix(self, matrix: Tensor) -> dict[str, Tensor]:
+        """The inverse of `to_matrix`."""
+        return split_matrix(self.blocks, matrix)
+
+    def multiply_thin(self, changes: Mapping[str, Change]) -> Mapping[str, Change]:
+        if self.groups > 1:
+            return super().multiply_thin(changes)
+        return _split_thin(self.blocks, *self._times_factors(*_thin_matrix(self.blocks, changes)))
+
+    def _same_layer(self, other: Self) -> bool:
+        return (self.blocks, self.groups) == (other.blocks, other.groups)
+
+
 def blocks_of(shapes: Mapping[str, tuple[int, ...]], transposed: bool) -> Blocks:
     return tuple(Block(n, shape, transposed and len(shape) == 2) for n, shape in shapes.items())
 
@@ -82,7 +120,7 @@ def in_place_parts(
 
 
 def parts_times(parts: Parts, right: Tensor) -> Tensor:
-    """The change, as the layer's matrix, times another from the right."""
+    """`change @ right`, with the change as the layer's matrix."""
     (span, change, _), *others = parts
     product = change @ right[span]
     for span, change, _ in others:
@@ -90,7 +128,7 @@ def parts_times(parts: Parts, right: Tensor) -> Tensor:
     return product
 
 
-def thin_matrix(blocks: Blocks, changes: Mapping[str, Change]) -> tuple[Tensor, Tensor]:
+def _thin_matrix(blocks: Blocks, changes: Mapping[str, Change]) -> tuple[Tensor, Tensor]:
     """The matrix of a layer of one group as (outputs, rank) times (rank, inputs)."""
     lefts, rights = [], []
     for block in blocks:
@@ -106,8 +144,8 @@ def thin_matrix(blocks: Blocks, changes: Mapping[str, Change]) -> tuple[Tensor, 
     return torch.cat(lefts, dim=1), torch.block_diag(*rights)
 
 
-def split_thin(blocks: Blocks, left: Tensor, right: Tensor) -> dict[str, Change]:
-    """The inverse of `thin_matrix`."""
+def _split_thin(blocks: Blocks, left: Tensor, right: Tensor) -> dict[str, Change]:
+    """The inverse of `_thin_matrix`."""
     parts: dict[str, Change] = {}
     for block, piece in zip(blocks, right.split([b.columns for b in blocks], dim=1), strict=True):
         if len(block.shape) < 2:
@@ -125,7 +163,7 @@ def columns_without(blocks: Blocks, names: Collection[str]) -> Tensor:
 
 
 def growth(old: Blocks, new: Blocks, groups: int) -> tuple[int, int, Tensor]:
-    """The outputs a group and the inputs of a layer that has grown, and its old columns' places."""
+    """Of a layer that has grown: its outputs per group, its inputs, its old columns' indices."""
     outputs, *others = {block.outputs_first[0] for block in new}
     if others or (groups > 1 and outputs != old[0].outputs_first[0]):
         raise MismatchError(

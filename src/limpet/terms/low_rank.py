@@ -1,9 +1,8 @@
-"""A layer's curvature as the Kronecker product of two factors of a few columns and a diagonal."""
+"""A layer's curvature as the Kronecker product of two low-rank-plus-diagonal factors."""
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -12,16 +11,16 @@ from torch import Tensor
 from limpet.errors import ExtensionError, NotFiniteError
 from limpet.support.tensors import all_finite
 from limpet.terms import layers
-from limpet.terms.base import Solve, Term, Turn
+from limpet.terms.base import Term
 from limpet.terms.damping import Inverses, layer_preconditioner, shared_columns
+from limpet.terms.defaults import Precondition, Solve
 from limpet.terms.factors import Factor
-from limpet.terms.layers import Blocks, layer_matrix, split_matrix
+from limpet.terms.layers import Blocks, LayerForm
 from limpet.terms.products import one_product, sum_solver
-from limpet.weights.changes import Change
 
 
 @dataclass(frozen=True, eq=False)
-class LowRank(Term):
+class LowRank(LayerForm, Term):
     """`C = G ⊗ A` as in `Kronecker`, where each factor is `U Uᵀ + diag(r)` with `r ≥ 0`.
 
     Its size, and the cost of a LoRA step, are linear in the layer's width.
@@ -33,7 +32,7 @@ class LowRank(Term):
         input_columns: A's U, as (groups, inputs, columns). The bias is the last input.
         input_rest: A's r, as (groups, inputs).
         transposed: The weight is stored as (inputs, outputs).
-        merged_rank: It absorbs another into one product whose factors have this many columns.
+        merged_rank: `absorb` folds two terms into one whose factors have this many columns.
         sum_columns: The U of S, the decayed sum of the absorbed tasks' A. By default, S is A.
         sum_rest: The r of S.
         sum_scale: The decay that S has still to be multiplied by. Preconditioning reads S.
@@ -60,12 +59,7 @@ class LowRank(Term):
     sum_scale: float = 1.0
 
     tag = "low-rank"
-    takes_thin = True
     copies_base = False
-
-    @cached_property
-    def blocks(self) -> Blocks:
-        return layers.blocks_of(self.shapes, self.transposed)
 
     @property
     def groups(self) -> int:
@@ -102,8 +96,7 @@ class LowRank(Term):
         return term if self._own_sum is None else term._with(sum=change(self._own_sum))
 
     def multiply(self, changes: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        matrix = self.outputs.times(layer_matrix(self.blocks, changes, self.groups))
-        return split_matrix(self.blocks, self.inputs.after(matrix))
+        return self.from_matrix(self.inputs.after(self.outputs.times(self.to_matrix(changes))))
 
     def add_product(
         self, changes: Mapping[str, Tensor], weight: float, totals: dict[str, Tensor]
@@ -120,16 +113,12 @@ class LowRank(Term):
             total.addcmul_(change * self.input_rest[:, span], r, value=weight)
         return None
 
-    def multiply_thin(self, changes: Mapping[str, Change]) -> Mapping[str, Change]:
-        if self.groups > 1:
-            return super().multiply_thin(changes)
-        left, right = layers.thin_matrix(self.blocks, changes)
-        left, right = self.outputs.times(left[None]), self.inputs.after(right[None])
-        return layers.split_thin(self.blocks, left[0], right[0])
+    def _times_factors(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+        return self.outputs.times(left[None])[0], self.inputs.after(right[None])[0]
 
     def diagonal(self) -> dict[str, Tensor]:
         outputs, inputs = self.outputs.diagonal(), self.inputs.diagonal()
-        return split_matrix(self.blocks, outputs[..., None] * inputs[..., None, :])
+        return self.from_matrix(outputs[..., None] * inputs[..., None, :])
 
     def check(self) -> None:
         groups, outputs = self.output_rest.shape
@@ -160,9 +149,9 @@ class LowRank(Term):
         return replace(self.scaled(decay), sum_scale=self.sum_scale * decay)
 
     def absorb(self, newer: Self) -> Self | None:
-        """The product that has the partial traces of the sum, cut back to `merged_rank` columns."""
+        """The product that has the partial traces of the sum, truncated to `merged_rank` columns."""
         rank = self.merged_rank
-        if rank is None or (self.blocks, self.groups) != (newer.blocks, newer.groups):
+        if rank is None or not self._same_layer(newer):
             return None
         outputs, inputs = one_product([(term.outputs, term.inputs) for term in (self, newer)])
         total = Factor.sum([self._input_sum(), newer._input_sum()])
@@ -177,9 +166,9 @@ class LowRank(Term):
             return term
         blocks = layers.blocks_of(shapes, self.transposed)
         outputs, width, columns = layers.growth(self.blocks, blocks, self.groups)
-        grown = term.outputs.spread(slice(self.output_rest.shape[1]), outputs)
+        grown = term.outputs.padded(slice(self.output_rest.shape[1]), outputs)
         term = replace(term._with(output=grown), shapes=shapes)
-        return term._with_inputs(lambda factor: factor.spread(columns, width))
+        return term._with_inputs(lambda factor: factor.padded(columns, width))
 
     def without(self, names: Collection[str]) -> Self:
         kept = layers.columns_without(self.blocks, names)
@@ -193,16 +182,15 @@ class LowRank(Term):
         return self._with(output=Factor(columns, rest + amount * mean))
 
     @classmethod
-    def preconditioner(cls, terms: Sequence[Self]) -> Turn:
+    def preconditioner(cls, terms: Sequence[Self]) -> Precondition:
         """Multiplies each layer's gradient by `(I + S / damping)⁻¹`, by Woodbury's identity."""
         return layer_preconditioner(terms, _inverses)
 
     @classmethod
     def solver(cls, terms: Sequence[Self], damping: float) -> Solve:
         """Divides by the sum's diagonal in the eigenbases of its partial traces."""
-        blocks, groups = terms[0].blocks, terms[0].groups
         solve = sum_solver([(term.outputs, term.inputs) for term in terms], damping)
-        return lambda b: split_matrix(blocks, solve(layer_matrix(blocks, b, groups)))
+        return lambda b: terms[0].from_matrix(solve(terms[0].to_matrix(b)))
 
 
 def _is_count(value: Any) -> bool:
@@ -212,5 +200,5 @@ def _is_count(value: Any) -> bool:
 def _inverses(blocks: Blocks, terms: Sequence[LowRank]) -> Inverses:
     width = sum(block.columns for block in blocks)
     parts = [(term._input_sum().rows(shared_columns(term.blocks, blocks)), term) for term in terms]
-    total = Factor.sum([s.spread(shared_columns(blocks, t.blocks), width) for s, t in parts])
+    total = Factor.sum([s.padded(shared_columns(blocks, t.blocks), width) for s, t in parts])
     return total.damped_inverse

@@ -1,4 +1,4 @@
-"""Sums of Kronecker products of low-rank factors: one product near them, and a rough inverse."""
+"""Approximating a sum of low-rank Kronecker products by one product, and its inverse."""
 
 from collections.abc import Callable, Sequence
 
@@ -11,7 +11,7 @@ from limpet.terms.spectra import inverse_root
 Product = tuple[Factor, Factor]
 """G and A."""
 
-# Columns that leave nothing of the diagonal are whitened by this share of it.
+# Where the residual diagonal is zero, this share of the diagonal is used for whitening.
 _LEAST_REST = 1e-2
 
 
@@ -24,7 +24,7 @@ def one_product(products: Sequence[Product]) -> Product:
 
 
 def sum_solver(products: Sequence[Product], damping: float) -> Callable[[Tensor], Tensor]:
-    """Roughly `(Σ G ⊗ A + damping)⁻¹`, on a layer's matrix.
+    """Approximately `(Σ G ⊗ A + damping)⁻¹`, on a layer's matrix.
 
     Each side is scaled so that its diagonal part is the identity, and split into the directions of
     its columns and all the others. The sum is taken as diagonal there, with one value for those.

@@ -12,8 +12,8 @@ def precise(values: Tensor) -> Tensor:
 def spectrum(matrix: Tensor, rounding: float | None = None) -> tuple[Tensor, Tensor]:
     """Ascending eigenvalues and their vectors in float64. Those that are only rounding are zero.
 
-    A tiny damping would otherwise block directions that no old task uses. Rounding each entry by ε
-    moves the eigenvalue of v by at most ε |v|ᵀ |S| |v|. By default, ε is that of the dtype.
+    A tiny damping would otherwise suppress directions that no old task uses. Rounding each entry by
+    ε moves the eigenvalue of v by at most ε |v|ᵀ |S| |v|. By default, ε is that of the dtype.
     """
     rounding = torch.finfo(matrix.dtype).eps if rounding is None else rounding
     wide = precise(matrix)
