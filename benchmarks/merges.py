@@ -56,8 +56,8 @@ def nearest_in_kl_divergence(outputs: Tensor, inputs: Tensor) -> Term:
     return _alternating(outputs, inputs, weights)
 
 
-def learn() -> Iterator[dict[str, Tensor]]:
-    """The state of an unmerged penalty after each task."""
+def learn() -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """The first layer's G, A and weights after each task."""
     pixels, digits = load_digits(return_X_y=True)
     images, labels = torch.tensor(pixels / 16).float(), torch.tensor(digits)
     model = mlp(64, (100,), 10)
@@ -71,14 +71,16 @@ def learn() -> Iterator[dict[str, Tensor]]:
             holding.backward()
             optimizer.step()
         holding.consolidate([inputs])
-        yield holding.state_dict()
+        first = holding.terms()[0].shapes
+        term = [each for each in holding.terms() if each.shapes == first][-1]
+        weights = term.to_matrix(model.state_dict())[0].clone()
+        yield term.output_factor[0], term.input_factor[0], weights
 
 
 if __name__ == "__main__":
     parse(__doc__, [])
-    states = list(learn())
-    outputs, inputs = (states[-1][f"layer/0/{side}_factors"][:, 0] for side in ("output", "input"))
-    steps = torch.stack([state["layer/0/anchors"][0, 0] for state in states]).diff(dim=0)
+    outputs, inputs, weights = map(torch.stack, zip(*learn(), strict=True))
+    steps = weights.diff(dim=0)
 
     def form(term: Term, step: Tensor) -> Tensor:
         return (term[0] @ step @ term[1] * step).sum()

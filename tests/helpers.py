@@ -1,9 +1,11 @@
 """Small models, data and comparisons that the library's tests share."""
 
 import itertools
+from collections import Counter
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import limpet
 
@@ -122,3 +124,18 @@ def column(*values):
 def gaussian_fisher(model, loader, name="weight", **options):
     """Of one weight: the mean over the examples of Σ (∂ output / ∂ weight)²."""
     return limpet.importance(model, loader, likelihood=limpet.Gaussian(), **options)[name].item()
+
+
+class Counted(TorchDispatchMode):
+    """The operations other than views, by name, and the dtypes of their results."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = Counter()
+        self.dtypes = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.calls[function.overloadpacket.__name__] += not function.is_view
+        result = function(*args, **kwargs or {})
+        self.dtypes.add(getattr(result, "dtype", None))
+        return result

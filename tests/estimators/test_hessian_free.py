@@ -9,7 +9,17 @@ from torch.utils.data import DataLoader, TensorDataset
 import limpet
 from limpet import HessianFree
 from tests import reference, zoo
-from tests.helpers import Net, batches, coin, data, mlp, shake, trained_optimizer
+from tests.helpers import (
+    ESTIMATORS,
+    Counted,
+    Net,
+    batches,
+    coin,
+    data,
+    mlp,
+    shake,
+    trained_optimizer,
+)
 
 EIGENVECTOR = HessianFree("eigenvector", tolerance=1e-9, max_iterations=2000)
 
@@ -182,3 +192,12 @@ def test_calibration_replays_a_shuffled_loader_too():
     penalty = limpet.Penalty(model, HessianFree("eigenvector"), strength=1.0, calibrate=True)
     penalty.consolidate(loader)
     assert "16 examples" in penalty.describe()
+
+
+@pytest.mark.parametrize("name", ["momentum", "eigenvector"])
+def test_a_float32_model_needs_no_float64_which_mps_lacks(name):
+    model, batch = mlp(dtype=torch.float32), data(dtype=torch.float32)
+    optimizer = trained_optimizer(model, *batch)
+    with Counted() as counted:
+        limpet.importance(model, [batch], ESTIMATORS[name], optimizer=optimizer)
+    assert counted.dtypes & {torch.float32, torch.float64} == {torch.float32}

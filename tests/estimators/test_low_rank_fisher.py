@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-from collections import Counter
 
 import pytest
 import torch
@@ -18,7 +17,7 @@ from limpet.extend import check_estimator
 from limpet.gradients import kronecker_sums
 from limpet.integrations.peft import lora_adapters
 from tests import zoo
-from tests.helpers import Net, assert_same, data, mlp, shake, treatments, value
+from tests.helpers import Counted, Net, assert_same, data, mlp, shake, treatments, value
 from tests.integrations.test_peft import adapted, gradients, language_model, train_a_little
 from tests.processes import in_two_processes
 
@@ -106,18 +105,6 @@ def test_a_wide_layer_whose_gradients_are_mostly_zero(seed):
         penalty.consolidate(loader)
     shake(model)
     assert low.shares() == pytest.approx(dense.shares(), rel=1e-3, abs=1e-4)  # G has rank 24
-
-
-class Counted(TorchDispatchMode):
-    """The operations that compute something, by name."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = Counter()
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.calls[function.overloadpacket.__name__] += not function.is_view
-        return function(*args, **kwargs or {})
 
 
 def test_the_eigendecompositions_do_not_grow_with_the_data():

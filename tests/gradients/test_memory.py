@@ -40,7 +40,7 @@ def peak(model, batch):
 
 def test_the_budget_holds_from_the_first_chunk():
     model = nn.Sequential(nn.Embedding(100, 8), nn.Linear(8, 50_000))
-    assert peak(model, torch.randint(100, (4, 192))) <= engine.CPU_BUDGET
+    assert peak(model, torch.randint(100, (4, 192))) <= engine.CPU_BYTES
 
 
 def test_activation_checkpointing_stays_in_force():

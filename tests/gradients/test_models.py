@@ -107,7 +107,7 @@ def test_sequences_of_changing_length():
 
 @pytest.mark.parametrize("name", ["conv groups", "tied", "lstm", "position table"])
 def test_the_answer_survives_a_small_memory_budget(name, monkeypatch):
-    monkeypatch.setattr(engine, "CPU_BUDGET", 20_000)
+    monkeypatch.setattr(engine, "CPU_BYTES", 20_000)
     monkeypatch.setattr(diagonal_sums, "CPU_PIECE", 64)
     model, x, y = build(name)
     actual = limpet.importance(model, [(x, y)], likelihood=limpet.Categorical(-1))

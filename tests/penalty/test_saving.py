@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from limpet import DiagonalFisher, KroneckerFisher, Penalty
-from limpet.penalty import files
+from limpet.support import headers
 from tests.helpers import ESTIMATORS, consolidate, data, mlp, shake, value
 
 
@@ -116,8 +116,17 @@ def edited(edit):
     return write
 
 
-def indefinite(header, tensors):
-    tensors["layer/0/input_sum"][0, 0, 1] = tensors["layer/0/input_sum"][0, 1, 0] = 99
+def key_of(header, name, part):
+    (index,) = (n for n, held in enumerate(header["held"]) if name in held["anchors"])
+    return f"held/{index}/{part}"
+
+
+def changed(name, part, change):
+    return edited(lambda header, tensors: change(tensors[key_of(header, name, part)]))
+
+
+def indefinite(factor):
+    factor[0, 0, 1] = factor[0, 1, 0] = 99
 
 
 DAMAGE = {
@@ -125,12 +134,12 @@ DAMAGE = {
     "no safetensors file": lambda penalty, path: torch.save(penalty.state_dict(), path),
     "not a limpet penalty": lambda _, path: save_file({"weight": torch.ones(1)}, path),
     "newer": edited(lambda header, _: header.update(format=3)),
-    "incomplete": edited(lambda header, _: header.pop("layers")),
-    "unexpected tensors": edited(lambda header, _: header["diagonals"].pop()),
-    "missing": edited(lambda _, tensors: tensors.pop("diagonal/3.bias/anchor")),
-    "NaN": edited(lambda _, tensors: tensors["layer/1/anchors"].fill_(torch.nan)),
-    r"'3\.bias' is negative": edited(lambda _, t: t["diagonal/3.bias/curvature"].neg_()),
-    r"'0\.weight' is negative": edited(indefinite),
+    "incomplete": edited(lambda header, _: header.pop("held")),
+    "unexpected tensors": edited(lambda header, _: header["held"].pop()),
+    "missing": edited(lambda h, tensors: tensors.pop(key_of(h, "3.bias", "anchor/3.bias/values"))),
+    "NaN": changed("2.weight", "anchor/2.weight/values", lambda t: t.fill_(torch.nan)),
+    r"'3\.bias' is negative": changed("3.bias", "term/0/curvature", torch.neg_),
+    r"'0\.weight' is negative": changed("0.weight", "term/1/input_sum", indefinite),
 }
 
 
@@ -176,7 +185,7 @@ def test_a_failed_save_leaves_the_old_file_whole(path, monkeypatch):
         partial.write_bytes(b"half")
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(files, "save_file", fill_the_disk)
+    monkeypatch.setattr(headers, "save_file", fill_the_disk)
     with pytest.raises(OSError, match=r"could not be saved.*No space left"):
         penalty.save(path)
     assert [(file, file.read_bytes()) for file in path.parent.iterdir()] == [(path, old)]

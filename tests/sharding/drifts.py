@@ -19,7 +19,7 @@ def measured(world, room):
     model, plain = network(), network()
     world.spread(model, model.blocks)
     x, _ = data(9)
-    with mock.patch.object(gathering, "room", return_value=room):
+    with mock.patch.object(gathering, "free_memory", return_value=room):
         drift = limpet.Drift(model, world.share(x))
         at_first = drift()
         train(world, model, penalty_on(model, "diagonal"))

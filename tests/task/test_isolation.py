@@ -13,7 +13,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import limpet
 from limpet import Penalty
-from limpet.support import progress
 from tests import reference
 from tests.helpers import (
     ESTIMATORS,
@@ -176,9 +175,9 @@ def test_progress_shows_on_a_terminal_only(terminal, monkeypatch):
     stream = io.StringIO()
     stream.isatty = lambda: terminal
     monkeypatch.setattr("sys.stderr", stream)
-    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    monkeypatch.setattr("limpet.task.finished._PROGRESS_DELAY", 0)
     limpet.importance(mlp(), [data()] * 2)
-    assert "batch 1 of 2" in stream.getvalue() if terminal else stream.getvalue() == ""
+    assert "0/2" in stream.getvalue() if terminal else stream.getvalue() == ""
 
 
 def test_an_adapter_that_eval_would_merge_is_measured_and_left_alone():

@@ -1,1 +1,1 @@
-"""Harnesses that test an estimator or a term against its contract, ours and users' alike."""
+"""Tests of an estimator or a term against its contract."""

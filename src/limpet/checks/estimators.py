@@ -48,7 +48,7 @@ def check_estimator(
         model, optimizer, (x, y) = _trained_classifier()
         batches, regrouped = [(x, y)], list(zip(x.split(5), y.split(5), strict=True))
         options = {"optimizer": optimizer} | options
-    # Copied together, so that an optimizer keeps to its model.
+    # Copied together, so that an optimizer refers to the copied model.
     model, options["optimizer"] = deepcopy((model, options.get("optimizer")))
     batches = list(batches)
 

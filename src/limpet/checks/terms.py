@@ -1,4 +1,4 @@
-"""Testing every method of a term against the matrix that its `multiply` stands for."""
+"""Testing every method of a term against the matrix that its `multiply` applies."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -24,7 +24,7 @@ def check_term(term: Term) -> None:
 
     `multiply` must be linear, symmetric, positive semidefinite and differentiable. Every other
     method is compared with it, and none may write to the term or to what it is given. A term of up
-    to 256 weights is tested as a whole matrix, and a larger one on 256 of them.
+    to 256 weights is tested as a full matrix, and a larger one on 256 of them.
 
     Example:
         >>> from limpet.extend import Diagonal, check_term
@@ -39,18 +39,18 @@ def check_term(term: Term) -> None:
                 f"`{type(term).__name__}.{name}` is never called. Did you mean `{meant[0]}`? If it "
                 "is a method of your own, give it a name that is less alike."
             )
-    with _blaming(term, "check"):
+    with _attributed_to(term, "check"):
         term.check()
     before = {key: tensor.clone() for key, tensor in term.encode()[1].items()}
     for method, check in _CHECKS.items():
-        with _blaming(term, method):
-            check(_Trial(term))
+        with _attributed_to(term, method):
+            check(_Case(term))
             untouched = all(torch.equal(term.encode()[1][key], old) for key, old in before.items())
             _require(untouched, "it wrote to the term's own tensors")
 
 
 @contextmanager
-def _blaming(term: Term, method: str) -> Iterator[None]:
+def _attributed_to(term: Term, method: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -69,7 +69,7 @@ def _require_close(found: Tensor, right: Tensor, problem: str) -> None:
     _require(torch.dist(found.to(right), right) <= _TOLERANCE * right.norm(), problem)
 
 
-class _Trial:
+class _Case:
     """A term, a random change, and their product."""
 
     def __init__(self, term: Term) -> None:
@@ -110,76 +110,76 @@ class _Trial:
         return places, torch.stack([self.times(self.term, unit)[places] for unit in units]).cpu()
 
 
-def _multiply(trial: _Trial) -> None:
-    other = trial.random(trial.size)
-    mixed = trial.times(trial.term, trial.vector - 2 * other)
-    _require_close(mixed, trial.product - 2 * trial.times(trial.term, other), "it is not linear")
-    matrix = trial.minor()[1].double()
+def _multiply(case: _Case) -> None:
+    other = case.random(case.size)
+    mixed = case.times(case.term, case.vector - 2 * other)
+    _require_close(mixed, case.product - 2 * case.times(case.term, other), "it is not linear")
+    matrix = case.minor()[1].double()
     _require_close(matrix.T, matrix, "it is not symmetric")
     values = torch.linalg.eigvalsh(matrix)
     _require(values[0] >= -_TOLERANCE * values[-1], f"it has the eigenvalue {values[0]:.3g}")
     with torch.enable_grad():
-        leaf = trial.vector.clone().requires_grad_()
-        (gradient,) = torch.autograd.grad(trial.times(trial.term, leaf), leaf, trial.vector)
-    _require_close(gradient, trial.product, "autograd does not follow it")
+        leaf = case.vector.clone().requires_grad_()
+        (gradient,) = torch.autograd.grad(case.times(case.term, leaf), leaf, case.vector)
+    _require_close(gradient, case.product, "it is not differentiable")
 
 
-def _diagonal(trial: _Trial) -> None:
-    places, matrix = trial.minor()
-    found = trial.term.flatten(trial.term.diagonal())[places]
+def _diagonal(case: _Case) -> None:
+    places, matrix = case.minor()
+    found = case.term.flatten(case.term.diagonal())[places]
     _require_close(found, matrix.diagonal(), "it is not the diagonal of what `multiply` applies")
 
 
-def _scaled(trial: _Trial) -> None:
-    trial.require_form([trial.term.scaled(3.0)], 3.0, "`scaled(3)` is not three times the term")
+def _scaled(case: _Case) -> None:
+    case.require_form([case.term.scaled(3.0)], 3.0, "`scaled(3)` is not three times the term")
 
 
-def _decayed(trial: _Trial) -> None:
-    trial.require_form([trial.term.decayed(0.5)], 0.5, "`decayed(0.5)` is not half the term")
+def _decayed(case: _Case) -> None:
+    case.require_form([case.term.decayed(0.5)], 0.5, "`decayed(0.5)` is not half the term")
 
 
-def _add_product(trial: _Trial) -> None:
-    term, changes, totals = trial.term, trial.change, dict[str, Tensor]()
+def _add_product(case: _Case) -> None:
+    term, changes, totals = case.term, case.change, dict[str, Tensor]()
     term.add_product(changes, 2.0, totals)
     started = dict(totals)
     term.add_product(changes, 3.0, totals)
     _require_close(
-        term.flatten(started), 5 * trial.product, "it does not add `weight · C Δ` in place"
+        term.flatten(started), 5 * case.product, "it does not add `weight · C Δ` in place"
     )
-    _require(torch.equal(term.flatten(changes), trial.vector), "it wrote to the changes")
+    _require(torch.equal(term.flatten(changes), case.vector), "it wrote to the changes")
 
 
-def _add_products(trial: _Trial) -> None:
-    term, totals = trial.term, dict[str, Tensor]()
-    term.add_products([term, term.scaled(2.0)], trial.change, 2.0, totals)
-    _require_close(term.flatten(totals), 6 * trial.product, "it is not the sum of `add_product`")
+def _add_products(case: _Case) -> None:
+    term, totals = case.term, dict[str, Tensor]()
+    term.add_products([term, term.scaled(2.0)], case.change, 2.0, totals)
+    _require_close(term.flatten(totals), 6 * case.product, "it is not the sum of `add_product`")
 
 
-def _multiply_thin(trial: _Trial) -> None:
-    term = trial.term
+def _multiply_thin(case: _Case) -> None:
+    term = case.term
     changes: dict[str, Change] = {
-        name: Thin(trial.random(shape[0], 2), trial.random(2, prod(shape[1:])), shape)
+        name: Thin(case.random(shape[0], 2), case.random(2, prod(shape[1:])), shape)
         if len(shape) > 1
-        else trial.random(*shape)
+        else case.random(*shape)
         for name, shape in term.shapes.items()
     }
-    right = trial.times(term, term.flatten({n: dense(change) for n, change in changes.items()}))
+    right = case.times(term, term.flatten({n: dense(change) for n, change in changes.items()}))
     found = term.flatten({n: dense(part) for n, part in term.multiply_thin(changes).items()})
     _require_close(found, right, "it differs from `multiply` on the same change")
 
 
-def _absorb(trial: _Trial) -> None:
-    if (both := trial.term.absorb(trial.term.scaled(2.0))) is not None:
-        trial.require_form([both], 3.0, "a term and its double do not add up to its triple")
+def _absorb(case: _Case) -> None:
+    if (both := case.term.absorb(case.term.scaled(2.0))) is not None:
+        case.require_form([both], 3.0, "a term and its double do not add up to its triple")
 
 
-def _beside(trial: _Trial) -> None:
-    trial.require_form([*trial.term.beside(trial.term.scaled(2.0))], 3.0, "it changes their sum")
+def _beside(case: _Case) -> None:
+    case.require_form([*case.term.beside(case.term.scaled(2.0))], 3.0, "it changes their sum")
 
 
-def _fitted(trial: _Trial) -> None:
-    term, change = trial.term, trial.change
-    trial.require_form([term.fitted(change)], 1.0, "it changes a term that fits already")
+def _fitted(case: _Case) -> None:
+    term, change = case.term, case.change
+    case.require_form([term.fitted(change)], 1.0, "it changes a term that fits already")
     grown = {
         name: pad_to(values, (len(values) + 1, *values.shape[1:])) if values.ndim else values
         for name, values in change.items()
@@ -187,58 +187,56 @@ def _fitted(trial: _Trial) -> None:
     with suppress(MismatchError):
         products = term.fitted(grown).multiply(grown)
         old = term.flatten({name: products[name][corner(s)] for name, s in term.shapes.items()})
-        _require_close(old, trial.product, "it no longer holds the old part of a grown weight")
+        _require_close(old, case.product, "it no longer holds the old part of a grown weight")
 
 
-def _renamed(trial: _Trial) -> None:
-    names = {name: f"other.{name}" for name in trial.term.shapes}
-    renamed = trial.term.renamed(names)
+def _renamed(case: _Case) -> None:
+    names = {name: f"other.{name}" for name in case.term.shapes}
+    renamed = case.term.renamed(names)
     _require(list(renamed.shapes) == list(names.values()), "its names are not the new ones")
-    trial.require_form([renamed], 1.0, "it changes the form")
+    case.require_form([renamed], 1.0, "it changes the form")
 
 
-def _without(trial: _Trial) -> None:
-    term, change = trial.term, trial.change
+def _without(case: _Case) -> None:
+    term, change = case.term, case.change
     *kept, last = term.shapes
     if kept:
         with suppress(UnsupportedError):
             rest = term.without([last])
             right = rest.flatten(term.multiply(change | {last: torch.zeros_like(change[last])}))
-            found = trial.times(rest, rest.flatten(change))
+            found = case.times(rest, rest.flatten(change))
             _require_close(found, right, "it is not the form on the other weights")
 
 
-def _encode(trial: _Trial) -> None:
-    term = trial.term
+def _encode(case: _Case) -> None:
+    term = case.term
     values, tensors = term.encode()
     stored = load(save({key: tensor.contiguous().clone() for key, tensor in tensors.items()}))
     again = type(term).decode(dict(term.shapes), json.loads(json.dumps(values)), stored)
-    trial.require_form([again.fitted(trial.change)], 1.0, "`decode` gives another form back")
+    case.require_form([again.fitted(case.change)], 1.0, "`decode` gives another form back")
 
 
-def _preconditioner(trial: _Trial) -> None:
-    term, gradients = trial.term, trial.change
+def _preconditioner(case: _Case) -> None:
+    term, gradients = case.term, case.change
     with suppress(UnsupportedError):
         type(term).preconditioner([term])(gradients, dict.fromkeys(term.shapes, 1.0))
-        turned = term.flatten(gradients)
-        _require(0 <= turned @ trial.vector < torch.inf, "it turns a gradient uphill")
+        result = term.flatten(gradients)
+        _require(0 <= result @ case.vector < torch.inf, "it gives no descent direction")
 
 
-def _shrunk(trial: _Trial) -> None:
-    trial.require_form([trial.term.shrunk(0.0)], 1.0, "`shrunk(0)` changes the form")
-    trial.term.shrunk(0.75).check()
+def _shrunk(case: _Case) -> None:
+    case.require_form([case.term.shrunk(0.0)], 1.0, "`shrunk(0)` changes the form")
+    case.term.shrunk(0.75).check()
 
 
-def _solver(trial: _Trial) -> None:
-    term = trial.term
-    solve = type(term).solver(
-        [term, term], float(trial.product.norm() / trial.vector.norm()) + 1e-8
-    )
-    alignment = term.flatten(solve(trial.change)) @ trial.vector
+def _solver(case: _Case) -> None:
+    term = case.term
+    solve = type(term).solver([term, term], float(case.product.norm() / case.vector.norm()) + 1e-8)
+    alignment = term.flatten(solve(case.change)) @ case.vector
     _require(0 < alignment < torch.inf, "it is not positive definite")
 
 
-_CHECKS: dict[str, Callable[[_Trial], None]] = {
+_CHECKS: dict[str, Callable[[_Case], None]] = {
     check.__name__.lstrip("_"): check
     for check in (
         *(_multiply, _diagonal, _scaled, _decayed, _add_product, _add_products, _multiply_thin),

@@ -67,7 +67,7 @@ def is_empty(batch: Batch) -> bool:
 
 
 def count_examples(batch: Batch) -> int:
-    """Of a whole batch, or of one whose tensors share their first axis."""
+    """Of a `Whole`, or of one whose tensors share their first axis."""
     if isinstance(batch, Whole):
         return len(batch.rows)
     return next(len(leaf) for leaf in leaves(batch) if _has_examples(leaf))
@@ -103,13 +103,13 @@ def example_shapes(batch: Batch) -> Hashable:
 def can_join(first: Batch, second: Batch) -> bool:
     """Whether two batches differ only in their examples, and hold nothing but tensors."""
 
-    def outline(batch: Batch) -> Batch:
+    def layout(batch: Batch) -> Batch:
         return map_leaves(lambda leaf: (leaf.shape[1:], leaf.dtype, leaf.device), batch)
 
     only_tensors = all(map(_has_examples, leaves([first, second])))
     return (
         only_tensors
-        and repr(outline(first)) == repr(outline(second))  # unlike ==, repr sees the keys' order
+        and repr(layout(first)) == repr(layout(second))  # unlike ==, repr sees the keys' order
     )
 
 

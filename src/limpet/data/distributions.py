@@ -1,4 +1,4 @@
-"""The numbers behind a `torch.distributions` object, for the checks that compare outputs."""
+"""The parameters of a `torch.distributions` object, for the checks that compare outputs."""
 
 from collections.abc import Iterator
 

@@ -60,7 +60,7 @@ def map_leaves(change: Callable[[Any], Any], batch: Any) -> Any:
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], batch: Any, depth: int = 0) -> Any:
-    """Looks inside objects too. They are copied, for models assign to them, as in `graph.x = h`."""
+    """Also inside objects, which are copied since models assign to them, as in `graph.x = h`."""
 
     def visit(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):

@@ -30,11 +30,11 @@ class _Text(NamedTuple):
 
 
 def unpacked(batch: Batch, *, pad: bool = True, together: bool = False) -> Iterator[Batch]:
-    """Batches with a row for each text, in order. A batch that is not packed comes as it is.
+    """Batches with a row for each text, in order. A batch that is not packed is unchanged.
 
     Args:
         batch: Any.
-        pad: Whether its reader heeds an attention mask. If not, only equal lengths share a batch.
+        pad: Whether the model is given an attention mask. If not, only equal lengths share a batch.
         together: Pad all the texts into one batch, however much that wastes.
     """
     is_pair = is_sequence(batch) and len(batch) > 0
@@ -60,7 +60,7 @@ def _tokens(features: Mapping[str, Any]) -> Any:
 
 
 def _texts(features: Mapping[str, Any]) -> list[_Text]:
-    """None if the batch says nothing of boundaries."""
+    """Empty if the batch marks no boundaries."""
     tokens = _tokens(features)
     if not isinstance(tokens, Tensor) or tokens.ndim < 2 or not tokens.numel():
         return []

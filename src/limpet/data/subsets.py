@@ -1,4 +1,4 @@
-"""A uniform subset of a stream of batches, drawn in one pass and in flat memory."""
+"""A uniform subset of a stream of batches, drawn in one pass and in constant memory."""
 
 from dataclasses import replace
 from itertools import chain
@@ -14,7 +14,7 @@ class Reservoir:
     """Gives each example a random key and keeps those with the smallest keys.
 
     That is a uniform draw without replacement, however the stream is sorted or cut into batches.
-    A whole batch stays as long as one of its examples does. With `by_batch`, its examples share
+    An uncut batch stays as long as one of its examples does. With `by_batch`, its examples share
     one key, so that few such batches are kept, and the last of them may take the count past `size`.
     """
 
@@ -23,7 +23,7 @@ class Reservoir:
         self._size = size
         self._generator = generator
         self._pieces: list[tuple[Tensor, Batch]] = []
-        self._held = 0
+        self._count = 0
         self._largest_key = 1.0
         self._largest_batch = 0
 
@@ -33,7 +33,7 @@ class Reservoir:
         keys = torch.rand(count, generator=self._generator, dtype=torch.float64, device="cpu")
         shared = self._by_batch and isinstance(batch, Whole)
         self._keep(keys[:1].expand(count) if shared else keys, batch)
-        if self._held > 2 * self._size:
+        if self._count > 2 * self._size:
             self._prune()
 
     def batches(self, processes: Processes) -> list[Batch]:
@@ -43,28 +43,28 @@ class Reservoir:
         if len(all_keys := sorted(chain(*shards))) > self._size:
             self._keep_up_to(all_keys[self._size - 1])
         runs: list[list[Batch]] = []
-        room = 0
+        free = 0
         for keys, piece in self._pieces:
-            if len(keys) > room or not can_join(runs[-1][0], piece):
+            if len(keys) > free or not can_join(runs[-1][0], piece):
                 runs.append([])
-                room = self._largest_batch
+                free = self._largest_batch
             runs[-1].append(piece)
-            room -= len(keys)
+            free -= len(keys)
         return [join(run) if len(run) > 1 else run[0] for run in runs]
 
     def _keep(self, keys: Tensor, batch: Batch) -> None:
         chosen = (keys <= self._largest_key).nonzero().flatten()
         if len(chosen):
             self._pieces.append((keys[chosen], _choose(batch, chosen)))
-            self._held += len(chosen)
+            self._count += len(chosen)
 
     def _prune(self) -> None:
-        if self._held > self._size:
+        if self._count > self._size:
             all_keys = torch.cat([keys for keys, _ in self._pieces])
             self._keep_up_to(float(all_keys.kthvalue(self._size).values))
 
     def _keep_up_to(self, largest_key: float) -> None:
-        pieces, self._pieces, self._held = self._pieces, [], 0
+        pieces, self._pieces, self._count = self._pieces, [], 0
         self._largest_key = largest_key
         for keys, piece in pieces:
             self._keep(keys, piece)

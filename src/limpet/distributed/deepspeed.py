@@ -1,6 +1,6 @@
-"""DeepSpeed's stages 1 and 2: weights are whole, but each process steps a slice of its own.
+"""DeepSpeed's stages 1 and 2: weights are replicated, but each process updates one partition.
 
-After the backward pass it has moved the gradients out of `.grad` and into those slices.
+After the backward pass it has moved the gradients out of `.grad` and into those partitions.
 """
 
 import gc
@@ -22,7 +22,7 @@ _optimizers: WeakSet[Any] = WeakSet()
 
 
 def partitioned(model: nn.Module) -> list[Any]:
-    """The parameters that a living DeepSpeed optimizer steps in slices."""
+    """The parameters that a DeepSpeed optimizer updates in partitions."""
     deepspeed = sys.modules.get("deepspeed")
     if deepspeed is None or not deepspeed.comm.is_initialized():
         return []
@@ -71,13 +71,13 @@ def _gradient_slice(parameter: Any) -> torch.Tensor:
         raise UnsupportedError(
             "DeepSpeed holds no gradients now. Call `penalty.backward()` between `engine.backward` "
             "and `engine.step`, when `engine.is_gradient_accumulation_boundary()`. Accelerate's "
-            f"`backward` makes both calls, and leaves no room for it. {_IN_THE_LOSS}"
+            f"`backward` makes both calls, and nothing can run between them. {_IN_THE_LOSS}"
         )
     return mapping.get_lp_grad_fragment(parameter._index_in_param_group)
 
 
 def _loss_scale(mapping: Any) -> float:
-    """Only the optimizer knows it, and no parameter links to that, so it is sought once."""
+    """Only the optimizer knows it, and no parameter links to that, so it is searched for once."""
     kind = sys.modules["deepspeed.runtime.base_optimizer"].ZeROOptimizer
     for candidates in (_optimizers.copy, gc.get_objects):
         for each in candidates():
@@ -92,7 +92,7 @@ def _loss_scale(mapping: Any) -> float:
 
 
 def update_partitions(model: nn.Module) -> None:
-    """After the weights were changed by hand, or the next step would undo that."""
+    """Call it after writing to the weights, or the next step undoes the change."""
     for parameter in partitioned(model):
         if parameter._hp_mapping is not None:
             parameter._hp_mapping.update_hp()

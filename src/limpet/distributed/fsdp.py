@@ -1,4 +1,4 @@
-"""Weights that `fully_shard` has spread over processes. No other file knows DTensor or FSDP."""
+"""FSDP2: the shards of a weight, and the units that `fully_shard` made."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -12,22 +12,22 @@ from torch import Tensor, distributed, nn
 
 from limpet.distributed.processes import Processes
 from limpet.errors import BadValueError, UnsupportedError
-from limpet.support.quantised import is_quantised, outline
+from limpet.support.quantised import is_quantised, true_shape
 
 
 @dataclass(frozen=True)
 class Shard:
-    """This process's part of a weight: slice `index` of `count` along one axis, perhaps empty."""
+    """This process's shard of a weight: slice `index` of `count` along one axis, perhaps empty."""
 
     shape: tuple[int, ...]
-    """Of the whole weight."""
+    """Of the unsharded weight."""
     axis: int = 0
     index: int = 0
     count: int = 1
     is_first_copy: bool = True
-    """Several processes may hold the same part. A sum over all of them counts the first."""
+    """Several processes may hold the same shard. A sum over all of them counts the first."""
     mesh: Any = field(default=None, repr=False)
-    """Of the processes that hold the other parts."""
+    """Of the processes that hold the other shards."""
 
     @property
     def _longest(self) -> int:
@@ -37,23 +37,23 @@ class Shard:
     def own_shape(self) -> tuple[int, ...]:
         return tuple(self.cut(torch.empty(self.shape, device="meta")).shape)
 
-    def cut(self, whole: Tensor, axis: int | None = None) -> Tensor:
-        """A view of the part of a tensor whose `axis` runs along the weight's sharded one."""
+    def cut(self, full: Tensor, axis: int | None = None) -> Tensor:
+        """A view of the shard of a tensor whose `axis` runs along the weight's sharded one."""
         if self.count == 1:
-            return whole
+            return full
         length = self.shape[self.axis]
         start = min(self.index * self._longest, length)
         axis = self.axis if axis is None else axis
-        return whole.narrow(axis, start, min(self._longest, length - start))
+        return full.narrow(axis, start, min(self._longest, length - start))
 
-    def cut_out(self, whole: Tensor, axis: int | None = None) -> Tensor:
-        """The same in memory of its own, so that the whole can be freed."""
-        return self.cut(whole, axis).clone(memory_format=torch.contiguous_format)
+    def cut_out(self, full: Tensor, axis: int | None = None) -> Tensor:
+        """The same in memory of its own, so that the full tensor can be freed."""
+        return self.cut(full, axis).clone(memory_format=torch.contiguous_format)
 
     def join(self, part: Tensor, axis: int | None = None, *, to: int | None = None) -> Tensor:
         """The inverse of `cut`, which every process calls.
 
-        With `to`, a rank in the world, that process alone gets the whole, and the rest their part.
+        With `to`, a global rank, only that process gets the full tensor. The rest get their shard.
         """
         if self.count == 1:
             return part
@@ -61,7 +61,7 @@ class Shard:
         if to is not None and to not in distributed.get_process_group_ranks(group):
             return part
         rows = part.detach().movedim(axis, 0)
-        receives = to in (None, distributed.get_rank())
+        receives = is_receiver(to)
         size = (self.count if receives else 1, self._longest, *rows.shape[1:])
         pieces = rows.new_empty(size, device=self.mesh.device_type)
         own = self.index if receives else 0
@@ -75,6 +75,11 @@ class Shard:
         if not receives:
             return part
         return pieces.flatten(0, 1)[: self.shape[self.axis]].movedim(0, axis).contiguous()
+
+
+def is_receiver(to: int | None) -> bool:
+    """Whether `Shard.join` with this `to` returns the full tensor in this process."""
+    return to in (None, distributed.get_rank())
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -101,7 +106,7 @@ def spread_like(parameter: Any, part: Tensor) -> Tensor:
 
 
 def part_for(parameter: Any, values: Any) -> Tensor:
-    """What goes with this process's part of a parameter, of values that are whole or sharded."""
+    """The part of full or sharded values that matches this process's shard of a parameter."""
     if is_spread(values):
         if is_spread(parameter) and _shard(values) == _shard(parameter):
             return local(values)
@@ -127,7 +132,7 @@ class Unit:
         self._state = state
         self._managed = managed
         self.is_outermost = is_outermost
-        """It is the model or lies around it, so its weights may be used at any time."""
+        """It is the model or contains it, so its weights may be used at any time."""
         self.parameters: list[Tensor] = [each.sharded_param for each in managed]
         self.modules: tuple[nn.Module, ...] = state._modules
         self.device: torch.device = state._device
@@ -139,16 +144,16 @@ class Unit:
     @contextmanager
     def replaced(
         self,
-        stand_ins: Mapping[Tensor, Tensor],
+        proxies: Mapping[Tensor, Tensor],
         enter: Callable[[], Any],
         leave: Callable[[], Any],
     ) -> Iterator[None]:
-        """FSDP sleeps, the modules hold the stand-ins, and their calls `enter` and `leave`."""
+        """Disables FSDP's hooks and installs the proxies. A forward calls `enter` and `leave`."""
         state = self._state
         with ExitStack() as undo:
             for each in self._managed:
-                undo.callback(each._setattr_on_modules, _shown(each))
-                each._setattr_on_modules(stand_ins[each.sharded_param])
+                undo.callback(each._setattr_on_modules, _installed(each))
+                each._setattr_on_modules(proxies[each.sharded_param])
             for handles in (state._pre_forward_hook_handle, state._post_forward_hook_handle):
                 for handle in getattr(handles, "handles", [handles]):
                     hooks = handle.hooks_dict_ref()
@@ -171,7 +176,7 @@ class Unit:
 
 @dataclass(frozen=True, eq=False)
 class Sharding:
-    """How a model is spread. Its parameters are to be taken `at_rest`."""
+    """How a model is sharded. Read its parameters inside `at_rest`."""
 
     units: list[Unit]
 
@@ -198,20 +203,20 @@ class Sharding:
         return (mesh if mesh.ndim == 1 else mesh._flatten()).get_group()
 
     def shard(self, parameter: Tensor) -> Shard:
-        """A parameter that FSDP was told to leave alone is one part, which every process holds."""
+        """A parameter that FSDP ignores is a single shard, which every process holds."""
         if is_spread(parameter):
             return _shard(parameter)
-        return Shard(tuple(outline(parameter).shape), is_first_copy=self.group.rank() == 0)
+        return Shard(tuple(true_shape(parameter)), is_first_copy=self.group.rank() == 0)
 
     def forget_gathered(self) -> None:
-        """After a forward pass FSDP may keep whole copies, which a change to the shards misses."""
+        """Drops the unsharded copies that FSDP may keep, which miss a change to the shards."""
         for unit in self.units:
             for group in _groups(unit._state):
                 group.reshard()
 
 
 def is_sharded(model: nn.Module) -> bool:
-    """Whether `fully_shard` has spread any of its parameters over processes.
+    """Whether `fully_shard` has sharded any of its parameters.
 
     Example:
         >>> from limpet.extend import is_sharded
@@ -236,20 +241,20 @@ def processes_of(model: nn.Module, group: Any = None) -> Processes:
 
 
 def at_rest(model: nn.Module) -> AbstractContextManager[Any]:
-    """The model shows the parameters that train. After a forward pass, it shows passing copies."""
-    awake = [each for state in _states() for each in _managed(state, awake=True)]
-    if not awake:
+    """Installs the sharded parameters. After a forward pass, FSDP leaves unsharded copies there."""
+    unsharded = [each for state in _states() for each in _managed(state, unsharded=True)]
+    if not unsharded:
         return nullcontext()
     undo, modules = ExitStack(), set(model.modules())
-    for each in awake:
+    for each in unsharded:
         if each._module_info.module in modules:
-            undo.callback(each._setattr_on_modules, _shown(each))
+            undo.callback(each._setattr_on_modules, _installed(each))
             each._setattr_on_modules(each.sharded_param)
     return undo
 
 
 def _states() -> list[Any]:
-    """Of the whole process, for a part of a model does not know the unit around it."""
+    """All in this process, since a submodule has no link to the unit that contains it."""
     registry = sys.modules.get("torch.distributed._composable_state")
     if registry is None or not registry._module_state_mapping:
         return []
@@ -262,23 +267,25 @@ def _groups(state: Any) -> list[Any]:
     return [group for group in groups if group is not None]
 
 
-def _managed(state: Any, *, awake: bool = False) -> list[Any]:
-    groups = (group for group in _groups(state) if not (awake and group.is_sharded))
+def _managed(state: Any, *, unsharded: bool = False) -> list[Any]:
+    groups = (group for group in _groups(state) if not (unsharded and group.is_sharded))
     return [each for group in groups for each in group.fsdp_params]
 
 
-def _shown(managed: Any) -> Tensor:
+def _installed(managed: Any) -> Tensor:
     return managed._module_info.module._parameters[managed._module_info.param_name]
 
 
 def refuse_other_sharding(model: nn.Module) -> None:
-    """All but FSDP2 on one mesh, by name."""
+    """Raises for any sharding other than FSDP2 on one mesh."""
     sharding = Sharding.of(model)
     if sharding is not None and sharding.units[0].is_replaced:
         raise UnsupportedError(
             "Inside `whole_weights`, only run the model. Make this call outside."
         )
-    managed = {_shown(p): p for unit in sharding.units for p in unit._managed} if sharding else {}
+    managed = (
+        {_installed(p): p for unit in sharding.units for p in unit._managed} if sharding else {}
+    )
     first = next(iter(managed.values()), None)
     for name, module in model.named_modules():
         if any(base.__name__ == "FullyShardedDataParallel" for base in type(module).__mro__):
@@ -305,7 +312,9 @@ def refuse_other_sharding(model: nn.Module) -> None:
 
 def refuse_any_sharding(model: nn.Module, remedy: str) -> None:
     if is_sharded(model):
-        raise UnsupportedError(f"The model is sharded (FSDP2), and must be whole here. {remedy}")
+        raise UnsupportedError(
+            f"The model is sharded (FSDP2), and must be unsharded here. {remedy}"
+        )
 
 
 def _refusal(what: str, how: str, remedy: str = "Use `fully_shard` (FSDP2).") -> UnsupportedError:

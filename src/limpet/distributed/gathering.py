@@ -1,7 +1,7 @@
-"""Running a sharded model on whole weights, however many passes each process makes.
+"""Running a sharded model on unsharded weights, however many passes each process makes.
 
 FSDP's own gathers need every process in the same layer at the same time, and use the dtype of its
-mixed-precision policy. Here a process asks for a unit when it needs one, and the others answer at
+mixed-precision policy. Here a process requests a unit when it needs one, and the others serve it at
 their next request, or wherever they wait.
 """
 
@@ -9,13 +9,14 @@ import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from operator import call
 
 import torch
 from torch import Tensor, nn
 
 from limpet.distributed.fsdp import Sharding, Unit, at_rest, local, refuse_other_sharding
 from limpet.distributed.processes import Processes
-from limpet.errors import UnsupportedError
+from limpet.support.tensors import saved_for_backward
 
 GATHER_CHOICES = ["auto", "model", "units"]
 
@@ -42,7 +43,7 @@ def whole_weights(model: nn.Module) -> Iterator[None]:
     with at_rest(model), processes.all_or_none():
         refuse_other_sharding(model)
         size = sum(p.numel() * p.dtype.itemsize for u in sharding.units for p in u.parameters)
-        fits = size <= room(sharding, processes) / 2
+        fits = size <= free_memory(sharding, processes) / 2
         with gathered(sharding, processes, sharding.units if fits else ()):
             yield
 
@@ -51,35 +52,37 @@ def whole_weights(model: nn.Module) -> Iterator[None]:
 def gathered(
     sharding: Sharding, processes: Processes, kept: Collection[Unit]
 ) -> Iterator[dict[Tensor, Tensor]]:
-    """Each sharded parameter gives way to a plain one, and this maps the first to the second.
+    """Replaces each sharded parameter by a plain proxy, and maps the first to the second.
 
-    Those of the `kept` units are whole throughout. The others are whole while their unit runs or
-    autograd reads them, and else are NaN and take no memory.
+    Those of the `kept` units are gathered throughout. The others are gathered while their unit runs
+    or autograd reads them, and else are NaN and take no memory.
     """
     processes.agree()
-    whole = [unit for unit in sharding.units if unit in kept or unit.is_outermost]
-    stream = _Stream(sharding, processes, [unit for unit in sharding.units if unit not in whole])
-    stand_ins = dict(stream.stand_ins)
+    resident = [unit for unit in sharding.units if unit in kept or unit.is_outermost]
+    stream = _OnDemand(
+        sharding, processes, [unit for unit in sharding.units if unit not in resident]
+    )
+    proxies = dict(stream.proxies)
     with ExitStack() as stack:
-        for unit in whole:
+        for unit in resident:
             with torch.inference_mode(False):
                 for parameter, values in zip(unit.parameters, _join(sharding, unit), strict=True):
-                    stand_ins[parameter] = nn.Parameter(values, parameter.requires_grad)
-            stack.enter_context(unit.replaced(stand_ins, lambda: None, lambda: None))
+                    proxies[parameter] = nn.Parameter(values, parameter.requires_grad)
+            stack.enter_context(unit.replaced(proxies, lambda: None, lambda: None))
         for number, unit in enumerate(stream.units):
             hooks = partial(stream.enter, number), partial(stream.leave, number)
-            stack.enter_context(unit.replaced(stand_ins, *hooks))
+            stack.enter_context(unit.replaced(proxies, *hooks))
         if stream.units:
             stack.enter_context(processes.serving(stream.serve))
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(stream.pack, _unpack))
-        yield stand_ins
-        processes.agree()  # the others may still be asking
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(stream.pack, call))
+        yield proxies
+        processes.agree()  # the others may still have requests
 
 
-def room(sharding: Sharding, processes: Processes) -> int:
-    """The bytes that the process with the least memory has to spare."""
+def free_memory(sharding: Sharding, processes: Processes) -> int:
+    """The free bytes of the process that has the least."""
     device = sharding.units[0].device
-    if device.type == "cpu":  # half of its share of the machine, for the rest is in use
+    if device.type == "cpu":  # half of its share of the machine, since the rest is in use
         neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", processes.size))
         own = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (2 * neighbours)
     else:
@@ -89,21 +92,21 @@ def room(sharding: Sharding, processes: Processes) -> int:
     return min(processes.gather(own))
 
 
-def whole_factors(
+def full_factors(
     sharding: Sharding, processes: Processes, factors: Collection[Tensor]
 ) -> dict[Tensor, Tensor]:
-    """Many small parameters whole, in one exchange."""
-    totals = zeros_together(factors)
+    """Many small parameters unsharded, in one all-reduce."""
+    totals = flat_zeros(factors)
     with torch.no_grad():
         for factor in factors:
             if (shard := sharding.shard(factor)).is_first_copy:
                 shard.cut(totals[factor]).copy_(local(factor))
-    sum_together(totals, processes)
+    sum_flat(totals, processes)
     return totals
 
 
-def zeros_together(factors: Collection[Tensor]) -> dict[Tensor, Tensor]:
-    """Zeros of each one's whole shape, in the widest of their dtypes and on one buffer."""
+def flat_zeros(factors: Collection[Tensor]) -> dict[Tensor, Tensor]:
+    """Zeros of each one's full shape, in the widest of their dtypes and on one buffer."""
     if not factors:
         return {}
     dtype = torch.float64 if any(f.dtype == torch.float64 for f in factors) else torch.float32
@@ -112,7 +115,7 @@ def zeros_together(factors: Collection[Tensor]) -> dict[Tensor, Tensor]:
     return {f: part.view(f.shape) for f, part in zip(factors, buffer.split(sizes), strict=True)}
 
 
-def sum_together(totals: Mapping[Tensor, Tensor], processes: Processes) -> None:
+def sum_flat(totals: Mapping[Tensor, Tensor], processes: Processes) -> None:
     if totals:
         processes.add_up(next(iter(totals.values()))._base)  # type: ignore[arg-type]
 
@@ -122,19 +125,19 @@ def _join(sharding: Sharding, unit: Unit, to: int | None = None) -> list[Tensor]
     return [shard.join(part, to=to).detach().to(unit.device) for shard, part in parts]
 
 
-class _Stream:
-    """Units that come and go. Its hooks hide from the modes that watch the model's operations."""
+class _OnDemand:
+    """Units that are gathered on demand. Its hooks are hidden from `TorchFunctionMode`s."""
 
     def __init__(self, sharding: Sharding, processes: Processes, units: list[Unit]) -> None:
         self._sharding = sharding
         self._processes = processes
         self.units = units
-        self.stand_ins: dict[Tensor, Tensor] = {}
+        self.proxies: dict[Tensor, Tensor] = {}
         with torch.inference_mode(False):
             for unit in units:
                 for parameter in unit.parameters:
                     absent = _absent(parameter, unit.device)
-                    self.stand_ins[parameter] = nn.Parameter(absent, parameter.requires_grad)
+                    self.proxies[parameter] = nn.Parameter(absent, parameter.requires_grad)
         self._depths = [0] * len(units)
         self._places: dict[int, tuple[int, int]] = {}
         """The unit and the place in it of each weight that the model holds now, by its address."""
@@ -145,7 +148,7 @@ class _Stream:
         if self._depths[number] == 1:
             with torch._C.DisableTorchFunction():
                 for place, values in enumerate(self._fetch(number)):
-                    self.stand_ins[self.units[number].parameters[place]].data = values
+                    self.proxies[self.units[number].parameters[place]].data = values
                     self._places[values.untyped_storage().data_ptr()] = number, place
 
     def leave(self, number: int) -> None:
@@ -154,16 +157,16 @@ class _Stream:
             unit = self.units[number]
             with torch._C.DisableTorchFunction(), torch.inference_mode(False):
                 for parameter in unit.parameters:
-                    self.stand_ins[parameter].data = _absent(parameter, unit.device)
+                    self.proxies[parameter].data = _absent(parameter, unit.device)
             self._places = {key: at for key, at in self._places.items() if at[0] != number}
 
     def pack(self, saved: Tensor) -> Callable[[], Tensor]:
-        """The graph keeps where a weight is to be found, and not the weight."""
+        """Saves a weight's location in the graph, and not its values."""
         with torch._C.DisableTorchFunction():
             is_plain = saved.layout == torch.strided and saved.numel()
             at = self._places.get(saved.untyped_storage().data_ptr()) if is_plain else None
             if at is None:
-                return partial(_unchanged, saved.detach(), saved._version)
+                return saved_for_backward(saved)
             return partial(self._again, *at, (saved.shape, saved.stride(), saved.storage_offset()))
 
     def _again(self, number: int, place: int, layout: tuple[object, ...]) -> Tensor:
@@ -173,11 +176,11 @@ class _Stream:
     def _fetch(self, number: int) -> list[Tensor]:
         if number not in self._latest:
             self._latest = {}
-            self._processes.ask(number)
+            self._processes.request(number)
         return self._latest[number]
 
     def serve(self, requests: Mapping[int, int]) -> None:
-        """Send each process, by its rank in the world, the unit that it asks for."""
+        """Send each process, by its global rank, the unit that it requests."""
         own = torch.distributed.get_rank()
         together = len(requests) == self._processes.size and len(set(requests.values())) == 1
         with torch.inference_mode(False):
@@ -190,17 +193,3 @@ class _Stream:
 def _absent(parameter: Tensor, device: torch.device) -> Tensor:
     value = torch.nan if parameter.is_floating_point() else 0
     return torch.full((), value, dtype=parameter.dtype, device=device).expand(parameter.shape)
-
-
-def _unpack(read: Callable[[], Tensor]) -> Tensor:
-    return read()
-
-
-def _unchanged(saved: Tensor, version: int) -> Tensor:
-    """Under hooks, autograd no longer checks this itself."""
-    if saved._version != version:
-        raise UnsupportedError(
-            "The model overwrites in place a tensor that the backward pass needs. Replace the "
-            "in-place operation, such as `x += layer(x)`."
-        )
-    return saved

@@ -15,19 +15,19 @@ Key = TypeVar("Key", bound=Hashable)
 Value = TypeVar("Value")
 
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# A process's word is one of these, or else a request.
+# A process's status is one of these, or else a request.
 _READY, _FAILED = -1, -2
-_TOLD = "_limpet_told_the_group"
+_REPORTED = "_limpet_reported"
 _SERVING: dict[Any, Callable[[dict[int, int]], None]] = {}
 PATIENCE = 60.0
 """The seconds that the first process waits for the others to make the same call."""
 
 
 class Processes:
-    """Every process must make the same calls in the same order. One alone exchanges nothing.
+    """Every process must make the same calls in the same order. A single one sends nothing.
 
-    Each exchange starts with a word on whether the sender has failed, so that an error in one
-    process reaches the others wherever they wait next.
+    Each exchange starts with a status that says whether the sender has failed, so that an error
+    in one process reaches the others wherever they wait next.
     """
 
     def __init__(self, group: Any = None) -> None:
@@ -40,12 +40,12 @@ class Processes:
         self._group = group
         self.rank: int = 0 if group is None else group.rank()
         self.size: int = 1 if group is None else group.size()
-        self._listening = True
+        self._in_sync = True
         self._failure: ProcessError | None = None
 
     @property
     def first(self) -> int | None:
-        """The first one's rank in the world, if there is a group."""
+        """The first one's global rank, if there is a group."""
         return None if self._group is None else distributed.get_global_rank(self._group, 0)
 
     @contextmanager
@@ -54,9 +54,9 @@ class Processes:
         try:
             yield
         except Exception as error:
-            if self.size > 1 and self._listening and not hasattr(error, _TOLD):
-                self._round(_FAILED, _in_words(error))
-                setattr(error, _TOLD, True)  # for such a block around this one
+            if self.size > 1 and self._in_sync and not hasattr(error, _REPORTED):
+                self._round(_FAILED, _described(error))
+                setattr(error, _REPORTED, True)  # for such a block around this one
             raise
         self.agree()
 
@@ -67,14 +67,14 @@ class Processes:
 
     @contextmanager
     def serving(self, serve: Callable[[dict[int, int]], None]) -> Iterator[None]:
-        """Wherever they ask or wait, all processes call `serve` with the requests by world rank."""
+        """At each request or wait, all processes call `serve` with the requests by global rank."""
         _SERVING[self._group] = serve
         try:
             yield
         finally:
             del _SERVING[self._group]
 
-    def ask(self, request: int) -> None:
+    def request(self, request: int) -> None:
         """The one call that the others need not make too."""
         self._round(request)
 
@@ -103,7 +103,7 @@ class Processes:
         return self._exchange(value)
 
     def add_up(self, values: Tensor) -> Tensor:
-        """Sum in place, as in a training step: with no word on failures, so it waits only once."""
+        """All-reduce in place, for a training step: it exchanges no statuses, so it waits once."""
         if self.size > 1:
             total = values.to(self._device)
             distributed.all_reduce(total, group=self._group)
@@ -118,18 +118,18 @@ class Processes:
         """Sums by key, which may overwrite the tensors. A key that a process lacks counts as 0."""
         if self.size == 1:
             return dict(tensors)
-        outlines = self.union({key: (t.shape, t.dtype) for key, t in tensors.items()})
+        layouts = self.union({key: (t.shape, t.dtype) for key, t in tensors.items()})
         totals = {
             key: tensors[key].to(device, dtype).contiguous()
             if key in tensors
             else torch.zeros(shape, dtype=dtype, device=device)
-            for key, (shape, dtype) in outlines.items()
+            for key, (shape, dtype) in layouts.items()
         }
         self.agree()  # those may not have fitted in memory
-        self._listening = False
+        self._in_sync = False
         for total in totals.values():
             distributed.all_reduce(total, group=self._group)
-        self._listening = True
+        self._in_sync = True
         return {
             key: total.to(tensors[key].device) if key in tensors else total
             for key, total in totals.items()
@@ -156,39 +156,43 @@ class Processes:
         """One that the backend works on."""
         return torch.device(distributed.distributed_c10d._get_object_coll_device(self._group))
 
-    def _round(self, word: int, failure: str | None = None) -> bool:
-        """Each process says its word, and the requests are served. True if all were ready."""
+    def _round(self, status: int, failure: str | None = None) -> bool:
+        """Exchanges the statuses and serves the requests. True if all were ready."""
         if self._failure is not None:  # it was raised before, and caught
             raise self._failure
-        own = [word if rank == self.rank else 0 for rank in range(self.size)]
-        self._listening = False  # and so it stays if the connection breaks
-        words = self.add_up(torch.tensor(own, device="cpu")).tolist()
-        if _FAILED in words:
-            rank = words.index(_FAILED)
+        own = [status if rank == self.rank else 0 for rank in range(self.size)]
+        self._in_sync = False  # and so it stays if the connection breaks
+        statuses = self.add_up(torch.tensor(own, device="cpu")).tolist()
+        if _FAILED in statuses:
+            rank = statuses.index(_FAILED)
             cause = self._exchange(failure)[rank]
-            self._listening = False
+            self._in_sync = False
             self._failure = ProcessError(f"Process {rank} of the group failed, with {cause}")
-            setattr(self._failure, _TOLD, True)
+            setattr(self._failure, _REPORTED, True)
             if failure is None:
                 raise self._failure
             return False
-        requests = {rank: request for rank, request in enumerate(words) if request != _READY}
+        requests = {rank: request for rank, request in enumerate(statuses) if request != _READY}
         if requests:
             ranks = distributed.get_process_group_ranks(self._group)
             _SERVING[self._group]({ranks[rank]: request for rank, request in requests.items()})
-        self._listening = True
+        self._in_sync = True
         return not requests
 
     def _exchange(self, value: Any) -> list[Any]:
         values: list[Any] = [None] * self.size
-        self._listening = False
+        self._in_sync = False
         distributed.all_gather_object(values, value, group=self._group)
-        self._listening = True
+        self._in_sync = True
         return values
 
 
-def _in_words(error: Exception) -> str:
-    """With the built-in class that it is of."""
+def is_collective(function: Any) -> bool:
+    return str(getattr(function, "__module__", "")).startswith("torch.distributed")
+
+
+def _described(error: Exception) -> str:
+    """The message, after the name of the error's built-in base class."""
     kind = next(each for each in type(error).__mro__ if each.__module__ == "builtins")
     return f"{kind.__name__}: {error}"
 

@@ -1,1 +1,1 @@
-"""Frozen, stateless recipes for measuring a task's curvature."""
+"""Stateless estimators of a task's curvature."""

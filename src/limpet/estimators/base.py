@@ -1,7 +1,7 @@
 """What every estimator provides."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 from limpet.errors import BadTypeError, ExtensionError
 from limpet.support.arguments import check_count
@@ -10,7 +10,7 @@ from limpet.terms.curvature import Curvature
 
 
 class Estimator(ABC):
-    """A recipe for measuring curvature. It holds no state, so penalties can share one.
+    """A way to estimate curvature. It holds no state, so penalties can share one.
 
     Example:
         >>> class Magnitude(limpet.Estimator):
@@ -25,6 +25,9 @@ class Estimator(ABC):
         True
     """
 
+    separable: ClassVar[bool] = False
+    """Whether layers can be measured apart, so that a sharded model is gathered in parts."""
+
     @abstractmethod
     def estimate(self, task: Task) -> Curvature:
         """Measure one task. `Penalty` and `importance` call this."""
@@ -36,11 +39,6 @@ class Estimator(ABC):
     @property
     def reads_momentum(self) -> bool:
         """Whether it needs the optimizer's momentum, which frozen weights do not have."""
-        return False
-
-    @property
-    def separable(self) -> bool:
-        """Whether layers can be measured apart, so that a sharded model need never be whole."""
         return False
 
     def meaning(self) -> dict[str, Any]:

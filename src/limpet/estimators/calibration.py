@@ -19,8 +19,8 @@ EXAMPLES = 2048
 _MOST_EXACT_PASSES = 32
 
 
-class _Tapped:
-    """Shows the first pass over the data to a reservoir, for there may be no second."""
+class _Recorded:
+    """Offers the first pass over the data to a reservoir, since there may be no second."""
 
     def __init__(self, task: Task, reservoir: Reservoir) -> None:
         self._task = task
@@ -35,8 +35,8 @@ class _Tapped:
             yield batch
 
 
-def _truest_kind(task: Task, batch: Batch) -> str:
-    """Of those that the likelihood can give in a few passes."""
+def _best_kind(task: Task, batch: Batch) -> str:
+    """The most exact kind of Fisher that the likelihood can give in a few passes."""
     distribution = task.distribution(batch if task.is_whole(batch) else take(batch, slice(4)))
     kinds = distribution.kinds
     is_slow = kinds[0] == "exact" and distribution.exact_passes > _MOST_EXACT_PASSES
@@ -45,24 +45,26 @@ def _truest_kind(task: Task, batch: Batch) -> str:
 
 def calibrated(measure: Callable[[Task], Curvature], task: Task) -> Curvature:
     """What `measure` returns, scaled so that its trace is the Fisher's."""
-    curvature, trace, kind = beside_fisher(measure, task)
+    curvature, trace, kind = with_fisher_trace(measure, task)
     own, wanted = task.processes.gather((curvature.trace(), trace))[0]
     return scaled_to_fisher(curvature, own, wanted, kind)
 
 
-def beside_fisher(measure: Callable[[Task], Curvature], task: Task) -> tuple[Curvature, float, str]:
+def with_fisher_trace(
+    measure: Callable[[Task], Curvature], task: Task
+) -> tuple[Curvature, float, str]:
     """What `measure` returns, the Fisher's trace, and the kind of Fisher that gave it."""
     # Its own random stream, so that calibrating changes nothing but the scale.
     generator = torch.Generator().manual_seed(task.generator.initial_seed() + 1)
     reservoir = Reservoir(EXAMPLES, generator, by_batch=True)
-    tapped = _Tapped(task, reservoir)
-    curvature = measure(replace(task, source=tapped))
-    if not tapped.read:
-        deque(tapped, maxlen=0)
+    recorded = _Recorded(task, reservoir)
+    curvature = measure(replace(task, source=recorded))
+    if not recorded.read:
+        deque(recorded, maxlen=0)
 
     batches = reservoir.batches(task.processes)
     subset = replace(task, source=batches, generator=generator)
-    kinds = task.processes.gather(_truest_kind(subset, batches[0]) if batches else "exact")
+    kinds = task.processes.gather(_best_kind(subset, batches[0]) if batches else "exact")
     kind = max(kinds, key=Distribution.kinds.index)
     return curvature, DiagonalFisher(kind).estimate(subset).trace(), kind
 

@@ -43,14 +43,12 @@ class DiagonalFisher(Estimator):
     batch_size: int = 128
     reduction: str = "mean"
 
+    separable = True
+
     def __post_init__(self) -> None:
         check_choice("kind", self.kind, [*LABELS_OF_KIND, "batched"])
         check_choice("reduction", self.reduction, ["mean", "sum"])
         self._check_counts("max_examples", "batch_size")
-
-    @property
-    def separable(self) -> bool:
-        return True
 
     def estimate(self, task: Task) -> Curvature:
         task = task.subset(self.max_examples)

@@ -10,7 +10,8 @@ import torch
 from limpet.errors import BadValueError
 from limpet.estimators.base import Estimator, describe_examples, summarise
 from limpet.estimators.momentum import read_momentum
-from limpet.gradients.hessian import Hessian, Vector, hessian_of, in_full_precision
+from limpet.gradients.hessian import Hessian, Vector, in_full_precision
+from limpet.gradients.runs import Runs
 from limpet.support.arguments import check_choice, check_number
 from limpet.support.precision import agreement_tolerance, wide_dtype
 from limpet.task import Task
@@ -66,8 +67,8 @@ class HessianFree(Estimator):
             )
             vector = _unit(momentum) if self.normalize else momentum
             subset = task.subset(self.max_examples)
-            with in_full_precision(subset) as wide_task, hessian_of(wide_task) as hessian:
-                product, examples, _ = hessian.product(vector)
+            with in_full_precision(subset) as wide_task, Runs(wide_task) as runs:
+                product, examples, _ = Hessian(wide_task, runs).product(vector)
             summary = summarise(examples, task)
         else:
             with in_full_precision(task) as wide_task:
@@ -83,8 +84,8 @@ class HessianFree(Estimator):
                 "Pass a list or a DataLoader, or set `max_examples` so that a subset is kept."
             )
         task = task.subset(self.max_examples)
-        with hessian_of(task) as hessian:
-            return self._iterate(task, hessian)
+        with Runs(task) as runs:
+            return self._iterate(task, Hessian(task, runs))
 
     def _iterate(self, task: Task, hessian: Hessian) -> tuple[Vector, str]:
         dtypes = {parameter.dtype for parameter in task.parameters.values()}
@@ -136,7 +137,7 @@ class HessianFree(Estimator):
 
 
 class _SameData:
-    """Hessian products that replay the loader's randomness, and notice if the data still moves."""
+    """Hessian products that replay the loader's randomness, and raise if the data differs."""
 
     def __init__(self, task: Task, hessian: Hessian, tolerance: float) -> None:
         self._hessian = hessian
@@ -172,9 +173,12 @@ def _random_vector(task: Task) -> Vector:
 
 
 def _norm(vector: Vector) -> float:
-    """In float64, for the momentum of a converged model can underflow when squared."""
-    norms = (torch.linalg.vector_norm(values, dtype=torch.float64) for values in vector.values())
-    return math.hypot(*map(float, norms))
+    """Scaled first, since the momentum of a converged model can underflow when squared."""
+    norms = []
+    for values in filter(torch.numel, vector.values()):
+        largest = float(values.abs().max())
+        norms.append(largest and largest * math.sqrt(float((values / largest).square_().sum())))
+    return math.hypot(*norms)
 
 
 def _unit(vector: Vector) -> Vector:

@@ -22,9 +22,7 @@ class Identity(Estimator):
     networks", 2017.
     """
 
-    @property
-    def separable(self) -> bool:
-        return True
+    separable = True
 
     def estimate(self, task: Task) -> Curvature:
         ones = {

@@ -11,7 +11,7 @@ from limpet.task import Task
 from limpet.terms import Curvature, Diagonal
 
 MERGE_IN_WORDS = (
-    "After each task the terms are merged into one that has the partial traces of their sum."
+    "After each task the terms are folded into one that has the partial traces of their sum."
 )
 _RANK_IN_WORDS = (
     "Each is kept as its {} leading eigenpairs after scaling to a unit diagonal (from a streaming "
@@ -30,8 +30,8 @@ class KroneckerFisher(Estimator):
     Args:
         kind: `"exact"`, `"sample"` or `"empirical"`, as in `DiagonalFisher`.
         max_examples: Use this many examples, drawn uniformly without replacement from all the data.
-        merge: Keep a single term near the sum of the tasks' terms, so that time and memory do not
-            grow with the tasks. It needs `anchors="latest"`.
+        merge: Fold the tasks' terms into one that approximates their sum, so that time and memory
+            do not grow with the tasks. It needs `anchors="latest"`.
         rank: Keep each factor as this many columns plus a diagonal, `U Uᵀ + diag(r)`. Its diagonal
             stays exact, memory is linear in the layer's width, and no side is too wide. Under
             `adapters=`, no copy of the frozen base is kept. 32 suits language models.
@@ -50,16 +50,14 @@ class KroneckerFisher(Estimator):
     merge: bool = False
     rank: int | None = None
 
+    separable = True
+
     def __post_init__(self) -> None:
         check_choice("kind", self.kind, list(LABELS_OF_KIND))
         check_choice("merge", self.merge, [False, True])
         self._check_counts("max_examples")
         if self.rank is not None:
             self._check_counts("rank")
-
-    @property
-    def separable(self) -> bool:
-        return True
 
     def estimate(self, task: Task) -> Curvature:
         task = task.subset(self.max_examples)

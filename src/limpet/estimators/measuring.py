@@ -16,12 +16,12 @@ from limpet.distributed.processes import Processes
 from limpet.estimators.base import Estimator, require_estimator
 from limpet.estimators.calibration import calibrated
 from limpet.estimators.diagonal_fisher import DiagonalFisher
-from limpet.estimators.soundness import sound
 from limpet.estimators.stages import measure_in_stages, plan_stages
+from limpet.estimators.validation import validated
 from limpet.likelihoods import Likelihood
 from limpet.support.arguments import check_choice
 from limpet.support.precision import wide_dtype
-from limpet.support.quantised import outline
+from limpet.support.quantised import placeholder
 from limpet.task import Task, cut_off_error, open_task
 from limpet.terms import Curvature
 from limpet.weights.lora import plain_lora_adapters
@@ -80,7 +80,7 @@ def importance(
         with torch.inference_mode(False):
             diagonal = curvature.diagonal()
             for name in selected.keys() - diagonal.keys():
-                weight = outline(local(selected[name]))
+                weight = placeholder(local(selected[name]))
                 diagonal[name] = torch.zeros_like(weight, dtype=wide_dtype(weight))
             return {name: spread_like(value, diagonal[name]) for name, value in selected.items()}
 
@@ -88,7 +88,7 @@ def importance(
 def measure_model(
     model: nn.Module,
     parameters: dict[str, Tensor],
-    recipe: Estimator | Curvature,
+    source: Estimator | Curvature,
     batches: Iterable[Batch] | None,
     processes: Processes,
     *,
@@ -96,15 +96,15 @@ def measure_model(
     gather: str = "auto",
     **options: Any,
 ) -> tuple[Curvature, list[str]]:
-    """The curvature, or this process's part of it, and the frozen parameters that are in use."""
+    """The curvature, or this process's shard of it, and the frozen parameters that are in use."""
     check_choice("gather", gather, GATHER_CHOICES)
-    estimator = recipe if isinstance(recipe, Estimator) else None
+    estimator = source if isinstance(source, Estimator) else None
     sharding = Sharding.of(model)
 
     def measure_task(task: Task) -> Curvature:
-        if isinstance(recipe, Curvature):
-            return recipe
-        return measure(recipe, task, may_be_unused=sharding is not None)
+        if isinstance(source, Curvature):
+            return source
+        return measure(source, task, may_be_unused=sharding is not None)
 
     if sharding is None:
         with open_task(model, parameters, batches, processes, **options) as task:
@@ -117,7 +117,7 @@ def measure_model(
         sharding,
         plan_stages(sharding, parameters, estimator, gather, processes),
         parameters,
-        recipe if isinstance(recipe, Curvature) else measure_task,
+        source if isinstance(source, Curvature) else measure_task,
         batches,
         processes,
         calibrate=calibrate,
@@ -126,9 +126,9 @@ def measure_model(
 
 
 def measure(estimator: Estimator, task: Task, *, may_be_unused: bool = False) -> Curvature:
-    """The estimator's curvature, known to be sound, with a treatment for every parameter."""
+    """The estimator's curvature, validated, with a treatment for every parameter."""
     task.processes.require_same({"the estimator": estimator.describe()}, "Give each the same one.")
-    curvature = sound(estimator.estimate(task), task.parameters, type(estimator).__name__)
+    curvature = validated(estimator.estimate(task), task.parameters, type(estimator).__name__)
     if not (curvature.terms or may_be_unused):
         raise cut_off_error()
     tags, held = {}, set()

@@ -26,12 +26,10 @@ class MemoryAware(Estimator):
 
     max_examples: int | None = None
 
+    separable = True
+
     def __post_init__(self) -> None:
         self._check_counts("max_examples")
-
-    @property
-    def separable(self) -> bool:
-        return True
 
     def estimate(self, task: Task) -> Curvature:
         task = replace(task.subset(self.max_examples), likelihood=_AnyOutputs(task.likelihood))
@@ -50,7 +48,7 @@ class MemoryAware(Estimator):
 
 @dataclass(frozen=True)
 class _AnyOutputs(Likelihood):
-    """Takes outputs that are not class logits too, for their meaning does not matter here."""
+    """Takes outputs that are not class logits too, since their meaning does not matter here."""
 
     declared: Likelihood
 

@@ -14,10 +14,15 @@ _REMEDY = (
 )
 
 
-def read_momentum(optimizer: Any, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Adam's first moment without bias correction, or SGD's buffer rescaled to an average."""
+def unwrap_optimizer(optimizer: Any) -> Any:
     while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
         optimizer = optimizer.optimizer  # as Accelerate and Lightning wrap it
+    return optimizer
+
+
+def read_momentum(optimizer: Any, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Adam's first moment without bias correction, or SGD's buffer rescaled to an average."""
+    optimizer = unwrap_optimizer(optimizer)
     if not isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW | torch.optim.SGD):
         found = "no optimizer" if optimizer is None else type(optimizer).__name__
         raise (BadValueError if optimizer is None else BadTypeError)(

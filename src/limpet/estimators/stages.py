@@ -1,4 +1,4 @@
-"""Measuring a sharded model: whole where it fits, and else some units a pass over the data."""
+"""Measuring a sharded model: all at once if it fits, or else some units in each pass."""
 
 import copy
 from collections import defaultdict
@@ -11,18 +11,19 @@ from torch import Tensor, nn
 
 from limpet.data.batches import Batch
 from limpet.distributed.fsdp import Shard, Sharding, Unit, local
-from limpet.distributed.gathering import gathered, room
+from limpet.distributed.gathering import free_memory, gathered
 from limpet.distributed.processes import Processes
 from limpet.errors import UnsupportedError
 from limpet.estimators.base import Estimator
-from limpet.estimators.calibration import beside_fisher, scaled_to_fisher
+from limpet.estimators.calibration import scaled_to_fisher, with_fisher_trace
+from limpet.estimators.momentum import unwrap_optimizer
 from limpet.support.precision import wide_dtype
 from limpet.task import Task, cut_off_error, open_task
 from limpet.terms import Curvature
 from limpet.terms.sharded import shard_term
 from limpet.weights.parameters import named_parameters
 
-# Beside a measured weight stand its sums, a probe's gradient, and one example's.
+# A measured weight also needs its sums, a probe's gradient, and one example's gradient.
 _COPIES_WHILE_MEASURED = 3
 
 
@@ -56,13 +57,13 @@ def plan_stages(
         weights = (p.numel() * p.dtype.itemsize for p in unit.parameters)
         return sum(weights) + _COPIES_WHILE_MEASURED * sum(sums)
 
-    budget = room(sharding, processes) if gather == "auto" else 0
-    if gather == "model" or sum(map(cost, sharding.units)) <= budget:
+    free = free_memory(sharding, processes) if gather == "auto" else 0
+    if gather == "model" or sum(map(cost, sharding.units)) <= free:
         return everything
     groups: list[list[Unit]] = []
     for unit in (unit for unit in sharding.units if not measured.isdisjoint(unit.parameters)):
-        # Half the room is left for the units that pass by, and for activations.
-        if groups and sum(map(cost, [*groups[-1], unit])) <= budget / 2:
+        # Half the memory is left for units that are gathered on demand, and for activations.
+        if groups and sum(map(cost, [*groups[-1], unit])) <= free / 2:
             groups[-1].append(unit)
         else:
             groups.append([unit])
@@ -78,7 +79,7 @@ def measure_in_stages(
     sharding: Sharding,
     stages: list[Stage],
     parameters: Mapping[str, Tensor],
-    recipe: Callable[[Task], Curvature] | Curvature,
+    source: Callable[[Task], Curvature] | Curvature,
     batches: Iterable[Batch] | None,
     processes: Processes,
     *,
@@ -86,13 +87,13 @@ def measure_in_stages(
     optimizer: Any,
     **options: Any,
 ) -> tuple[Curvature, list[str]]:
-    """This process's part of the curvature, and the frozen parameters in use.
+    """This process's shard of the curvature, and the frozen parameters in use.
 
-    A recipe that is a curvature already is such a part, and is only calibrated.
+    A source that is a curvature is already such a shard, and is only calibrated.
     """
     named = named_parameters(model)
     shards = {name: sharding.shard(parameter) for name, parameter in named.items()}
-    measure = (lambda _: Curvature([])) if isinstance(recipe, Curvature) else recipe
+    measure = (lambda _: Curvature([])) if isinstance(source, Curvature) else source
     if len(stages) > 1 and isinstance(batches, Iterator):
         batches = list(batches)
     generator = options.get("generator")
@@ -102,26 +103,26 @@ def measure_in_stages(
 
     def measured(stage: Stage) -> Curvature:
         nonlocal wanted, kind, frozen
-        with gathered(sharding, processes, stage.units) as stand_ins:
+        with gathered(sharding, processes, stage.units) as proxies:
             for parameter in parameters.values():  # or an unused unit would look cut off
-                if parameter in stand_ins:
-                    stand_ins[parameter].requires_grad_()
-            own = {name: stand_ins.get(parameters[name], parameters[name]) for name in stage.names}
-            twin = _with_whole_momentum(optimizer, sharding, stand_ins)
-            with open_task(model, own, batches, processes, optimizer=twin, **options) as task:
+                if parameter in proxies:
+                    proxies[parameter].requires_grad_()
+            own = {name: proxies.get(parameters[name], parameters[name]) for name in stage.names}
+            view = _with_full_momentum(optimizer, sharding, proxies)
+            with open_task(model, own, batches, processes, optimizer=view, **options) as task:
                 if calibrate:
-                    whole, trace, kind = beside_fisher(measure, task)
+                    full, trace, kind = with_fisher_trace(measure, task)
                     wanted += processes.gather(trace)[0]
                 else:
-                    whole = measure(task)
+                    full = measure(task)
                 frozen = task.frozen_in_use()
-        return replace(whole, terms=[shard_term(term, shards) for term in whole.terms])
+        return replace(full, terms=[shard_term(term, shards) for term in full.terms])
 
     for stage in stages:
         if generator is not None and draws is not None:
             generator.set_state(draws)  # every stage sees the same subset
         parts.append(measured(stage))
-    curvature = recipe if isinstance(recipe, Curvature) else _together(parts, parameters)
+    curvature = source if isinstance(source, Curvature) else _together(parts, parameters)
     if calibrate:
         curvature = scaled_to_fisher(curvature, _trace(curvature, shards, processes), wanted, kind)
     return curvature, frozen
@@ -141,23 +142,22 @@ def _trace(curvature: Curvature, shards: Mapping[str, Shard], processes: Process
     return sum(processes.gather(own))
 
 
-def _with_whole_momentum(
-    optimizer: Any, sharding: Sharding, stand_ins: Mapping[Tensor, Tensor]
+def _with_full_momentum(
+    optimizer: Any, sharding: Sharding, proxies: Mapping[Tensor, Tensor]
 ) -> Any:
-    """A twin of the optimizer, as if it had trained the stand-ins. It is only to be read."""
-    while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
-        optimizer = optimizer.optimizer  # as Accelerate and Lightning wrap it
+    """A read-only copy of the optimizer, whose parameters are the proxies."""
+    optimizer = unwrap_optimizer(optimizer)
     if not isinstance(optimizer, torch.optim.Optimizer):
         return optimizer
-    twin = copy.copy(optimizer)
-    twin.param_groups, twin.state = [], defaultdict(dict)
+    view = copy.copy(optimizer)
+    view.param_groups, view.state = [], defaultdict(dict)
     for group in optimizer.param_groups:
-        twin.param_groups.append(group | {"params": [stand_ins.get(p, p) for p in group["params"]]})
+        view.param_groups.append(group | {"params": [proxies.get(p, p) for p in group["params"]]})
         for parameter in group["params"]:
             shard, state = sharding.shard(parameter), optimizer.state.get(parameter, {})
-            twin.state[stand_ins.get(parameter, parameter)] = {
+            view.state[proxies.get(parameter, parameter)] = {
                 key: shard.join(local(state[key]))
                 for key in ("exp_avg", "momentum_buffer")
                 if state.get(key) is not None
             }
-    return twin
+    return view

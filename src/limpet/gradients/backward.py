@@ -1,4 +1,4 @@
-"""Backward passes that leave `.grad` alone, keep little alive, and do not underflow in float16."""
+"""Backward passes that leave `.grad` alone, use little memory, and do not underflow in float16."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -52,7 +52,7 @@ def send_to_parameters(
     through: Iterable[Node] = (),
     read_grad: bool = False,
 ) -> None:
-    """Hand over each gradient of `(vector * outputs).sum()` once it is whole, and let it go.
+    """Call `receive` with each gradient of `(vector * outputs).sum()` once complete, and free it.
 
     The nodes in `through` run even if no parameter lies below them. With `read_grad`, what they
     leave in `.grad` is taken out and added.
@@ -86,8 +86,8 @@ def send_to_parameters(
 class Stream:
     """Gives each reducer its δ in the middle of the backward pass, as soon as they are all there.
 
-    So δ is read while it is in the cache, and no more is alive than in training: under activation
-    checkpointing, one segment's inputs.
+    So δ is read while it is in the cache, and memory is no higher than in training: under
+    activation checkpointing, one segment's inputs.
     """
 
     def __init__(self, outputs: Tensor, reducers: Iterable[Reducer], *, rescale: bool) -> None:
@@ -109,7 +109,7 @@ class Stream:
 
     @contextmanager
     def listening(self, *, last: bool, scale: Tensor | None = None) -> Iterator[None]:
-        """To a pass that the caller sends."""
+        """Feed the reducers from a backward pass that the caller runs."""
 
         def arrive(node: Node, gradients: tuple[Tensor | None, ...]) -> None:
             if gradients[0] is not None:
@@ -136,23 +136,23 @@ class _Reader:
         # The chain rule through steps calls their nodes, which a running pass does not allow.
         self._waits = not all(use.rearranged for use in reducer.uses)
         self._deltas: Deltas = {}
-        self._served = False
+        self._reduced = False
 
     def take(self, node: Node, delta: Tensor, last: bool) -> None:
         self._deltas[node] = delta
         if len(self._deltas) == len(self.nodes) and not self._waits:
-            self._serve(last)
-            self._served = True
+            self._reduce(last)
+            self._reduced = True
         else:
             for use in self.nodes[node]:
                 _ = use.site.inputs  # later, a checkpoint would have to compute them once more
 
     def end_pass(self, last: bool) -> None:
-        if not self._served:
-            self._serve(last)
-        self._served = False
+        if not self._reduced:
+            self._reduce(last)
+        self._reduced = False
 
-    def _serve(self, last: bool) -> None:
+    def _reduce(self, last: bool) -> None:
         deltas, self._deltas = self._deltas, {}
         if deltas:
             self._reducer.add(deltas)

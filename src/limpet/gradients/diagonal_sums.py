@@ -97,7 +97,7 @@ class DiagonalSums:
         total = self.total(name, part, gradients[0])
         gradients = gradients.to(total.device)
         if len(gradients) == 1 or (gradients.is_cpu and total.numel() > _LARGE_GRADIENT):
-            for gradient in gradients:  # one fused sweep each, in place of three
+            for gradient in gradients:  # one fused operation each, in place of three
                 self.add_power(total, gradient)
         else:
             total += _sum_examples(gradients.mul_(gradients) if self._squares else gradients.abs_())
@@ -145,7 +145,7 @@ class _OneRow:
 
 
 class _Term:
-    """Uses that one evaluation of a rule serves, their positions laid end to end."""
+    """Uses that one evaluation of a rule serves, their positions concatenated."""
 
     def __init__(self, uses: list[Use], layouts: dict[Site, Layout]) -> None:
         self.use = uses[0]

@@ -1,4 +1,4 @@
-"""Cuts a task into chunks that fit a memory budget, and runs each chunk's backward passes."""
+"""Cuts a task into chunks that fit a memory cap, and runs each chunk's backward passes."""
 
 import math
 import warnings
@@ -12,15 +12,15 @@ from torch import Tensor
 from limpet.data.batches import Batch, take
 from limpet.errors import UnsupportedError
 from limpet.gradients.backward import Reducer, Stream
-from limpet.gradients.budget import Footprints, example_bytes
+from limpet.gradients.memory import MemoryUse, example_bytes
 from limpet.gradients.planning import Plan, Planner
 from limpet.gradients.runs import Run, Runs
 from limpet.likelihoods import Distribution
 from limpet.task import Task
 
-CPU_BUDGET = 192 * 2**20
-ACCELERATOR_BUDGET = 2 * 2**30
-# The first chunk is audited, which takes as long as measuring it twice more.
+CPU_BYTES = 192 * 2**20
+ACCELERATOR_BYTES = 2 * 2**30
+# The first chunk is verified against autograd, at the cost of two more passes.
 _FIRST_CHUNK = 2
 # Longer float32 sums in one matrix product lose digits, and larger chunks leave the cache.
 _LARGEST_CPU_CHUNK = 4096
@@ -76,15 +76,15 @@ def vectors_of(kind: str, distribution: Distribution, task: Task) -> Iterator[Te
 
 
 def only_rows(vector: Tensor, rows: Tensor) -> Tensor:
-    """The vector of some examples of a whole batch, and zero for the others."""
+    """The vector of some examples of an uncut batch, and zero for the others."""
     rows = rows.to(vector.device)
     return torch.zeros_like(vector).index_copy_(0, rows, vector[rows])
 
 
 def plan_of(run: Run, planner: Planner, task: Task) -> Plan:
-    if run.flaw is None:
+    if run.problem is None:
         return planner.plan(run.graph, run.outputs)
-    return Plan(run.graph, general=dict.fromkeys(task.parameters, run.flaw))
+    return Plan(run.graph, general=dict.fromkeys(task.parameters, run.problem))
 
 
 class _Engine:
@@ -94,55 +94,50 @@ class _Engine:
         self._sums = sums
         self._runs = runs
         self._planner = Planner(task.parameters)
-        self._footprints = Footprints()
+        self._memory = MemoryUse()
         self._on_cpu = True
-        self._audited = False
+        self._verified = False
         self._warned = False
         self.tally = Tally()
 
     def add_batch(self, batch: Batch, examples: int) -> None:
+        self.tally.examples += examples
         if self._task.is_whole(batch):
             self._add_whole(batch)
-            self._count(examples)
             return
-        if examples > 1 and self._footprints.bound(batch) is None:
-            self._weigh(take(batch, slice(1)))
+        if examples > 1 and self._memory.bound(batch) is None:
+            self._estimate_memory(take(batch, slice(1)))
         start = 0
         while start < examples:
             size = self._next_size(batch, examples - start)
             self._add_chunk(take(batch, slice(start, start + size)), size)
-            self._count(size)
             start += size
 
-    def _count(self, examples: int) -> None:
-        self.tally.examples += examples
-        self._task.progress.advance(examples)
-
-    def _weigh(self, example: Batch) -> None:
+    def _estimate_memory(self, example: Batch) -> None:
         """A run that is thrown away: one example's graph does not show which layers are shared."""
         try:
             run = self._runs.run(example)
         except (UnsupportedError, torch.OutOfMemoryError):
             raise
-        except Exception:  # some models need company, and any other fault will show again
+        except Exception:  # some models need a larger batch, and any other error will recur
             return
-        self._note_footprint(example, self._planner.sketch(run.graph, run.outputs), run)
+        self._note_memory(example, self._planner.unverified(run.graph, run.outputs), run)
 
-    def _note_footprint(self, chunk: Batch, plan: Plan, run: Run) -> None:
+    def _note_memory(self, chunk: Batch, plan: Plan, run: Run) -> None:
         self._on_cpu = run.outputs.is_cpu
-        if not self._footprints.knows(chunk):
+        if not self._memory.knows(chunk):
             passes = self._passes(run.distribution)
-            self._footprints.note(chunk, example_bytes(plan, run.outputs, passes))
+            self._memory.note(chunk, example_bytes(plan, run.outputs, passes))
 
     def _next_size(self, batch: Batch, left: int) -> int:
-        each = self._footprints.bound(batch)
+        each = self._memory.bound(batch)
         if each is None:
             fitting = _FIRST_CHUNK + 1
         elif self._on_cpu:
-            fitting = max(1, min(CPU_BUDGET // each, _LARGEST_CPU_CHUNK))
+            fitting = max(1, min(CPU_BYTES // each, _LARGEST_CPU_CHUNK))
         else:
-            fitting = max(1, ACCELERATOR_BUDGET // each)
-        if not self._audited and left > _FIRST_CHUNK + 1:
+            fitting = max(1, ACCELERATOR_BYTES // each)
+        if not self._verified and left > _FIRST_CHUNK + 1:
             return min(fitting, _FIRST_CHUNK)
         return math.ceil(left / math.ceil(left / fitting))
 
@@ -151,8 +146,8 @@ class _Engine:
         draws = generator.get_state()
         run = self._runs.run(chunk)
         plan = self._add_fast(run)
-        self._note_footprint(chunk, plan, run)
-        self._audited = self._audited or examples > 1
+        self._note_memory(chunk, plan, run)
+        self._verified = self._verified or examples > 1
         if general := list(plan.general):
             generator.set_state(draws)  # so that both paths see the same sampled targets
             if examples == 1:
@@ -188,7 +183,6 @@ class _Engine:
                 vectors = vectors_of(self._kind, run.distribution, self._task)
                 for vector, last in _with_last(vectors):
                     stream.send(vector, last=last)
-                    self._task.progress.advance()
         return plan
 
     @torch.no_grad()
@@ -196,7 +190,6 @@ class _Engine:
         for vector in vectors_of(self._kind, run.distribution, self._task):
             for part in [vector] if groups is None else (only_rows(vector, g) for g in groups):
                 run.gradients(part, names, self._sums.add_gradient)
-                self._task.progress.advance()
 
     def _passes(self, distribution: Distribution) -> int:
         return distribution.exact_passes if self._kind == "exact" else 1
@@ -212,7 +205,7 @@ class _Engine:
 
 
 def _with_last(vectors: Iterable[Tensor]) -> Iterator[tuple[Tensor, bool]]:
-    """Each is handed out before the next but one is made."""
+    """Each vector with whether it is the last. At most two exist at once."""
     previous = None
     for vector in vectors:
         if previous is not None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from limpet.data.batches import take
 from limpet.gradients.backward import Deltas, Stream
-from limpet.gradients.engine import CPU_BUDGET, ONE_VECTOR, only_rows, plan_of, vectors_of
+from limpet.gradients.engine import CPU_BYTES, ONE_VECTOR, only_rows, plan_of, vectors_of
 from limpet.gradients.planning import Plan, Planner
 from limpet.gradients.runs import Run, Runs
 from limpet.likelihoods import Distribution
@@ -76,7 +76,7 @@ def example_gradients(task: Task, kind: str | Vectors = "exact") -> Iterator[Exa
 
     vectors = partial(vectors_of, kind, task=task) if isinstance(kind, str) else kind
     planner = Planner(task.parameters)
-    size = max(1, min(8, CPU_BUDGET // (8 * sum(p.numel() for p in task.parameters.values()))))
+    size = max(1, min(8, CPU_BYTES // (8 * sum(p.numel() for p in task.parameters.values()))))
     with Runs(task) as runs:
         for batch, examples in task.batches():
             whole = runs.run(batch) if task.is_whole(batch) else None

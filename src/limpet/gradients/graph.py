@@ -1,4 +1,4 @@
-"""The autograd graph of one forward pass, readable from the parameters upward."""
+"""The autograd graph of one forward pass, with edges from the parameters to the outputs."""
 
 import math
 from collections import defaultdict

@@ -32,7 +32,6 @@ def group_gradients(task: Task, group_size: int) -> Iterator[tuple[dict[str, Ten
                 )
                 del run, vector  # before the next forward pass
                 start, filled = start + size, filled + size
-                task.progress.advance(size)
                 if filled == group_size:
                     yield total, filled
                     total, filled = {}, 0

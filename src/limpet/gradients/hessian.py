@@ -37,12 +37,6 @@ def in_full_precision(task: Task) -> Iterator[Task]:
         yield replace(task, parameters=parameters, widened=bool(copies))
 
 
-@contextmanager
-def hessian_of(task: Task) -> Iterator["Hessian"]:
-    with Runs(task) as runs:
-        yield Hessian(task, runs)
-
-
 class Hessian:
     """Of a task's mean loss. The model's custom functions are checked once for all products."""
 
@@ -67,7 +61,6 @@ class Hessian:
                 del run
                 self._check(functions - self._checked, batch)
                 examples += size
-                task.progress.advance(size)
         task.require_counted_targets()
         examples, loss = sum(task.processes.gather(examples)), sum(task.processes.gather(loss))
         product = task.total({name: sums.mul_(scale / examples) for name, sums in total.items()})
@@ -86,8 +79,8 @@ class Hessian:
 
 
 def _add_run(run: Run, parameters: dict[str, Tensor], vector: Vector, total: Vector) -> float:
-    if run.flaw is not None:
-        raise _no_second_derivative(run.flaw)
+    if run.problem is not None:
+        raise _no_second_derivative(run.problem)
     if run.graph.has_float16:
         raise UnsupportedError(
             "The forward pass casts to float16, in which second derivatives underflow to zero. "
@@ -102,7 +95,7 @@ def _add_run(run: Run, parameters: dict[str, Tensor], vector: Vector, total: Vec
 
     curved = {name: g for name, g in gradients.items() if g.requires_grad and name in vector}
     if curved:
-        # Autograd would skip these nodes, and their terms with them, without a word.
+        # Autograd would skip these nodes, and their terms with them, silently.
         if any(node.name() == "torch::autograd::Error" for node in Graph(*curved.values()).nodes):
             raise _no_second_derivative("a function is marked once_differentiable")
         try:

@@ -47,7 +47,7 @@ class KroneckerSums:
         self.diagonal.add_gradient(name, gradient)
 
     def factors(self, task: Task, examples: int, merges: bool) -> list[Term]:
-        """Over all of the task's processes. Each layer's sums are let go as they are used."""
+        """Over all of the task's processes. Each layer's sums are freed as they are used."""
         own = {
             (blocks, key): values
             for blocks in list(self._layers)
@@ -134,8 +134,8 @@ def _warn_of_size(too_wide: list[str], bytes_before: int, bytes_now: int) -> Non
 def _biased_node(graph: Graph, uses: list[Use]) -> Node | None:
     """The product that a parameter is the bias of, if that is its only use."""
     use, site = uses[0], uses[0].site
-    is_whole = len(uses) == 1 and use.plain and use.part is None
-    if not is_whole or type(site) not in (Shift, ChannelBias):
+    is_plain = len(uses) == 1 and use.plain and use.part is None
+    if not is_plain or type(site) not in (Shift, ChannelBias):
         return None
     if operation(site.node) in ("Addmm", "Convolution"):
         return site.node if use.shape == site.output_shape[1:2] else None
@@ -194,7 +194,7 @@ class _LayerChunk:
             self.reached = reached if self.reached is None else self.reached | reached
 
     def _present(self, reached: Tensor) -> Tensor:
-        """Padding stays out of A. A masked position that others read, such as a prompt, is none."""
+        """Padding stays out of A. A masked position that others read, such as a prompt, is kept."""
         unmasked = torch.ones_like(reached)
         for mask in self.masks:
             unmasked &= _by_vector(mask, reached.shape[1]).any(2).to(reached.device)
@@ -206,7 +206,7 @@ class _LayerChunk:
         present = None if self.reached is None else self._present(self.reached)
         assert self.site.inputs is not None
         inputs = self.layout.by_example(self.site.inputs)
-        # Pieces are larger than the diagonal's, since each must repay a pass over the factor.
+        # Pieces are larger than the diagonal's, since each costs a pass over the factor.
         step = 4 * piece_size(self.site.prepared_size * self.layout.positions, inputs)
         for start in range(0, len(inputs), step):
             piece = slice(start, start + step)

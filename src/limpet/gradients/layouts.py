@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-NOBODY = -1
+NO_EXAMPLE = -1
 """The owner of a row that no example's gradient reaches."""
 _ALL = slice(None)
 
@@ -38,7 +38,7 @@ class Regular:
 
 @dataclass(frozen=True, eq=False)
 class Routed:
-    """The data decides whose each row is, as in a mixture of experts or a batch of graphs."""
+    """The data decides each row's example, as in a mixture of experts or a batch of graphs."""
 
     owners: Tensor
     """On the CPU."""
@@ -51,7 +51,7 @@ class Routed:
     @cached_property
     def _bounds(self) -> Tensor:
         """Where each example starts in `_order`, and where the last ends."""
-        return torch.bincount(self.owners - NOBODY, minlength=self.examples + 1).cumsum(0)
+        return torch.bincount(self.owners - NO_EXAMPLE, minlength=self.examples + 1).cumsum(0)
 
     @cached_property
     def positions(self) -> int:
@@ -73,10 +73,10 @@ Layout = Regular | Routed
 
 
 def layout_of(owners: Tensor, examples: int) -> Layout:
-    """A regular layout if one fits. Nobody's rows have no gradient, and so fit anywhere."""
+    """A regular layout if one fits. Rows of `NO_EXAMPLE` have no gradient, and so fit anywhere."""
     positions, rest = divmod(len(owners), examples)
     if not rest:
         for regular in (Regular(1, examples, positions), Regular(positions, examples, 1)):
-            if ((owners == regular.owners) | (owners == NOBODY)).all():
+            if ((owners == regular.owners) | (owners == NO_EXAMPLE)).all():
                 return regular
     return Routed(owners, examples)

@@ -1,4 +1,4 @@
-"""Sums of `v vᵀ` over the vectors that pass one side of a layer: whole, or as a sketch."""
+"""Sums of `v vᵀ` over the vectors on one side of a layer: dense, or as a sketch."""
 
 import torch
 from torch import Tensor
@@ -6,14 +6,14 @@ from torch import Tensor
 from limpet.terms.spectra import inverse_root
 
 _BAND = 192
-# Up to this width the whole sum takes about the memory of a sketch, and less time.
+# Up to this width the dense sum takes about the memory of a sketch, and less time.
 NARROW_SIDE = 512
 _LEAST_SKETCH = 64
 _ITERATIONS = 2
 
 
 class OuterProducts:
-    """The whole sum. Only the upper bands are computed, which nearly halves the work."""
+    """The dense sum. Only the upper bands are computed, which nearly halves the work."""
 
     def __init__(self) -> None:
         self._upper: Tensor | None = None
@@ -93,12 +93,12 @@ class Sketch:
 
 
 def moments(width: int, rank: int | None) -> OuterProducts | Sketch:
-    """For a side that will be kept whole, or cut to a rank."""
+    """For a side that will be kept dense, or truncated to a rank."""
     if rank is None or width <= max(NARROW_SIDE, 3 * _sketch_rows(rank)):
         return OuterProducts()
     return Sketch(rank)
 
 
 def _sketch_rows(rank: int) -> int:
-    """Spare rows keep directions that are weak so far, and may yet come to lead."""
+    """Extra rows keep directions that are weak so far, and may become leading ones."""
     return max(2 * rank, _LEAST_SKETCH)

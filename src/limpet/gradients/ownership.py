@@ -2,7 +2,7 @@
 
 The outputs' first axis holds the examples. That is carried down through every operation whose
 backward is known to keep examples apart. Below any other, nothing is claimed, and `probe` decides.
-Nothing is remembered from one graph to the next, so a proof cannot outlive its batch.
+Each graph is analysed afresh, so a proof applies only to its own batch.
 """
 
 import math
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from limpet.gradients.graph import RESHAPES, Graph, Node, Shape, operation, signed
-from limpet.gradients.layouts import NOBODY, Layout, Regular, layout_of
+from limpet.gradients.layouts import NO_EXAMPLE, Layout, Regular, layout_of
 from limpet.gradients.rules.base import Site
 from limpet.gradients.rules.linear import groups_rows
 
@@ -161,8 +161,8 @@ def _grouped_product(edge: _Edge, _: _Along) -> _Result:
 def _scattered(ids: Tensor, index: Tensor, length: int) -> Tensor | None:
     """The owner of each row of a source, from those of the rows that were picked from it."""
     ids, index = ids.flatten(), index.flatten().cpu().long() % length
-    ids, index = ids[ids != NOBODY], index[ids != NOBODY]
-    owners = ids.new_full((length,), NOBODY).scatter_(0, index, ids)
+    ids, index = ids[ids != NO_EXAMPLE], index[ids != NO_EXAMPLE]
+    owners = ids.new_full((length,), NO_EXAMPLE).scatter_(0, index, ids)
     return owners if torch.equal(owners[index], ids) else None
 
 
@@ -320,7 +320,7 @@ class Ownership:
                 owners = self._through(node, slot, owners, self._shapes[node][number], operand)
             before = known.setdefault(output, owners)
             if before is not owners:
-                known[output] = self._merged(before, owners, operand)
+                known[output] = self._combined(before, owners, operand)
 
     def _through(
         self, node: Node, slot: int, owners: _Owners, output: Shape, operand: Shape
@@ -347,7 +347,7 @@ class Ownership:
             return _Owners(layout.inner * after, self._examples)
         return _Owners(after, len(ids), ids)
 
-    def _merged(self, one: _Owners | None, other: _Owners | None, shape: Shape) -> _Owners | None:
+    def _combined(self, one: _Owners | None, other: _Owners | None, shape: Shape) -> _Owners | None:
         if one is None or other is None:
             return None
         if one.ids is None and other.ids is None:
@@ -356,6 +356,6 @@ class Ownership:
         if first is None or second is None or first.axis != second.axis:
             return None
         a, b = first.each(shape[first.axis]), second.each(shape[first.axis])
-        if not ((a == b) | (a == NOBODY) | (b == NOBODY)).all():
+        if not ((a == b) | (a == NO_EXAMPLE) | (b == NO_EXAMPLE)).all():
             return None
         return self._numbered(first.axis, a.maximum(b), shape)

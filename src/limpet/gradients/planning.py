@@ -39,9 +39,9 @@ class Plan:
 
 
 class Planner:
-    """Each graph's layouts are proved or probed on that graph. What is remembered is only caution.
+    """Each graph's layouts are proved or probed on that graph. Only failures carry over.
 
-    The first graph with a new route or a new kind of operation is also audited: the formulas are
+    The first graph with a new route or a new kind of operation is also verified: the formulas are
     compared with autograd, and the proofs with a probe.
     """
 
@@ -50,24 +50,24 @@ class Planner:
         self._shared: set[Hashable] = set()
         """Uses that have failed a probe, and are not probed again."""
         self._totals_agree: dict[Hashable, bool] = {}
-        self._audited: set[Hashable] = set()
+        self._verified: set[Hashable] = set()
         self._kinds: set[type] = set()
         self._proofs_hold = True
 
     def plan(self, graph: Graph, outputs: Tensor) -> Plan:
         sites = _Sites(graph, outputs, self._shared, proofs=self._proofs_hold)
         plan = self._routes(graph, sites)
-        keys = {n: (n, frozenset(use.outline for use in uses)) for n, uses in plan.uses.items()}
+        keys = {n: (n, frozenset(use.signature for use in uses)) for n, uses in plan.uses.items()}
         unchecked = {n: self._parameters[n] for n in keys if keys[n] not in self._totals_agree}
         if unchecked:
             verdicts = sites.probe.totals_agree(unchecked, plan.uses)
             self._totals_agree |= {keys[name]: agrees for name, agrees in verdicts.items()}
         if len(outputs) > 1 and self._proofs_hold:
             is_new = not self._kinds >= graph.kinds
-            names = [name for name, key in keys.items() if is_new or key not in self._audited]
+            names = [name for name, key in keys.items() if is_new or key not in self._verified]
             self._kinds |= graph.kinds
-            self._audited.update(keys.values())
-            # A hook on a gradient can do anything, and leaves no mark in the graph.
+            self._verified.update(keys.values())
+            # A hook on a gradient can do anything, and does not show in the graph.
             if not sites.proofs_agree([use.site for name in names for use in plan.uses[name]]):
                 self._proofs_hold = False
                 return self.plan(graph, outputs)
@@ -77,7 +77,7 @@ class Planner:
                 plan.general[name] = "the fast rule did not reproduce autograd's gradient"
         return plan
 
-    def sketch(self, graph: Graph, outputs: Tensor) -> Plan:
+    def unverified(self, graph: Graph, outputs: Tensor) -> Plan:
         """Of one example's graph, unchecked: enough to tell how much memory an example takes."""
         return self._routes(graph, _Sites(graph, outputs, set(), proofs=False))
 
@@ -85,7 +85,7 @@ class Planner:
         plan = Plan(graph, layouts=sites.layouts)
         names = [name for name, parameter in self._parameters.items() if parameter in graph.leaves]
         left = names
-        # A site that fails its probe sends its parameters on to sites above it, yet to be probed.
+        # If a site fails its probe, the sites above it are tried for its parameters.
         while left:
             for name in left:
                 try:
@@ -128,8 +128,8 @@ class _Sites:
     def _may_split(self, name: str, use: Use) -> bool:
         if use.site in self.layouts:
             return True
-        is_hopeless = use.site in self._refuted or use.site.row_count == 1
-        return not is_hopeless and (name, use.outline) not in self._shared
+        cannot_split = use.site in self._refuted or use.site.row_count == 1
+        return not cannot_split and (name, use.signature) not in self._shared
 
     def _at(self, node: Node, slot: int) -> list[Site] | None:
         if (node, slot) not in self._sites:
@@ -162,7 +162,7 @@ class _Sites:
             else:
                 self.layouts[site] = layout
         failed = [(name, use) for name, use in unknown if use.site in self._refuted]
-        self._shared.update((name, use.outline) for name, use in failed)
+        self._shared.update((name, use.signature) for name, use in failed)
         return list(dict.fromkeys(name for name, _ in failed))
 
     def proofs_agree(self, sites: list[Site]) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from limpet.gradients.backward import Deltas, Reducer, Stream, send_to_parameters
 from limpet.gradients.graph import Graph, output_dtype
-from limpet.gradients.layouts import NOBODY, Layout, Regular, Routed
+from limpet.gradients.layouts import NO_EXAMPLE, Layout, Regular, Routed
 from limpet.gradients.routes import Use, by_part
 from limpet.gradients.rules.base import Site
 from limpet.support.precision import agreement_tolerance, wide_dtype
@@ -28,7 +28,7 @@ def noise(shape: tuple[int, ...], like: Tensor, generator: torch.Generator) -> T
 
 
 class Probe:
-    """Sends one random vector backward through one graph, with each example's part scaled."""
+    """Backpropagates one random vector through one graph, with each example's part scaled."""
 
     def __init__(self, graph: Graph, outputs: Tensor) -> None:
         self._graph = graph
@@ -84,14 +84,14 @@ class Probe:
         plain = self._on_cpu(sites, self._unscaled).split(sizes)
         rounds = [self._on_cpu(sites, self._send(sites, scale)) for scale in self._scales]
         scaled = torch.stack(rounds).split(sizes, dim=1)
-        readings = {
-            site: _Reading(before, after, self._scales)
+        responses = {
+            site: _Response(before, after, self._scales)
             for site, before, after in zip(sites, plain, scaled, strict=True)
         }
-        found = {site: readings[site].layout(claims[site], _resolution(site)) for site in sites}
+        found = {site: responses[site].layout(claims[site], _resolution(site)) for site in sites}
         if None in found.values() and (rounding := self._rounding(sites, plain)):
             for site in sites:
-                found[site] = found[site] or readings[site].layout(claims[site], rounding)
+                found[site] = found[site] or responses[site].layout(claims[site], rounding)
         return found
 
     def _rounding(self, sites: list[Site], plain: tuple[Tensor, ...]) -> float:
@@ -140,7 +140,7 @@ def _resolution(site: Site) -> float:
     return min(100 * torch.finfo(output_dtype(site.node)).eps, _COARSEST)
 
 
-class _Reading:
+class _Response:
     """One site's rows as (rows, directions), and again for each round of scales."""
 
     def __init__(self, plain: Tensor, scaled: Tensor, scales: Tensor) -> None:
@@ -172,16 +172,16 @@ class _Reading:
         digits = (ratios / torch.tensor(_SCALES, device="cpu") - 1).abs().nan_to_num(0).argmin(2)
         places = len(_SCALES) ** torch.arange(len(digits), device="cpu")
         owners = (digits * places[:, None]).sum(0)
-        return owners.where(self._plain.any(1) & (owners < self._scales.shape[1]), NOBODY)
+        return owners.where(self._plain.any(1) & (owners < self._scales.shape[1]), NO_EXAMPLE)
 
     def _fits(self, owners: Tensor, limit: Tensor) -> bool:
-        expected = self._plain * (owners != NOBODY)[:, None]
+        expected = self._plain * (owners != NO_EXAMPLE)[:, None]
         gaps = self._scaled / self._scales[:, owners, None] - expected
         return bool(gaps.abs_().max() <= limit and (self._plain - expected).abs_().max() <= limit)
 
 
 class _Total:
-    """Compares one parameter's rules with autograd, as soon as both have spoken."""
+    """Compares one parameter's rules with autograd, as soon as both results exist."""
 
     def __init__(self, uses: list[Use], parameter: Tensor) -> None:
         self.uses = uses

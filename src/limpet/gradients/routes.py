@@ -76,7 +76,7 @@ class Use:
         return self.transposed or RESHAPES.issuperset(self._operations)
 
     @property
-    def outline(self) -> tuple[str, ...]:
+    def signature(self) -> tuple[str, ...]:
         return (*self._operations, type(self.site).__name__)
 
     @property
@@ -168,10 +168,10 @@ def by_part(uses: list[Use]) -> dict[int | None, list[Use]]:
 
 
 def _no_rule(steps: tuple[Step, ...]) -> NoRule:
-    telling = [step for step in steps if operation(step[0]) not in VIEWS | _COPIES] or steps
-    if not telling:
+    relevant = [step for step in steps if operation(step[0]) not in VIEWS | _COPIES] or steps
+    if not relevant:
         return NoRule("it is itself an output")
-    node, slot = telling[0]
+    node, slot = relevant[0]
     if sites_at(node, slot) is None:
         return NoRule(f"no fast rule covers its use in {operation(node)}")
     return NoRule(f"the rows of its {operation(node)} do not each belong to one example")

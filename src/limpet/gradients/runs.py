@@ -1,4 +1,4 @@
-"""Forward passes that vectors can be sent back through, however their custom functions behave.
+"""Forward passes that allow several backward passes, whatever their custom functions do.
 
 A custom backward may overwrite what it saved, or run a backward pass of its own into `.grad`. Each
 kind of function is tried once. After one that does either, every backward pass gets a forward pass
@@ -17,7 +17,7 @@ from limpet.errors import UnsupportedError
 from limpet.gradients.backward import send_to_parameters
 from limpet.gradients.graph import Graph, Node
 from limpet.gradients.probe import noise
-from limpet.gradients.repairs import Gradients, repair
+from limpet.gradients.workarounds import Gradients, add_workarounds
 from limpet.likelihoods import Distribution
 from limpet.task import Task
 
@@ -26,14 +26,14 @@ _NOISE_MARGIN = 8
 
 
 class Run:
-    """One forward pass. If it has a `flaw`, nothing but `gradients` may send a vector back."""
+    """One forward pass. If it has a `problem`, only `gradients` may run a backward pass."""
 
-    def __init__(self, task: Task, batch: Batch, flaw: str | None = None) -> None:
+    def __init__(self, task: Task, batch: Batch, problem: str | None = None) -> None:
         self._task = task
         self._batch = batch
-        self.flaw = flaw
-        self._states = None if flaw is None else _random_states(task)
-        self._spent = False
+        self.problem = problem
+        self._states = None if problem is None else _random_states(task)
+        self._used = False
         self.distribution, self.graph = self._forward()
 
     def _forward(self) -> tuple[Distribution, Graph]:
@@ -41,7 +41,7 @@ class Run:
             distribution = self._task.distribution(self._batch)
         graph = Graph(distribution.outputs)
         graph.refuse_hidden_parameters()
-        repair(graph)
+        add_workarounds(graph)
         return distribution, graph
 
     @property
@@ -51,14 +51,14 @@ class Run:
     def gradients(
         self, vector: Tensor, names: Iterable[str], receive: Callable[[str, Tensor], None]
     ) -> None:
-        """Hand over the gradient of `(vector * outputs).sum()` for each name that has one."""
+        """Call `receive` with each named parameter's gradient of `(vector * outputs).sum()`."""
         outputs, graph = self.outputs, self.graph
-        if self._spent and self._states is not None:
+        if self._used and self._states is not None:
             for restore in self._states:  # for the same noise, if the model draws any
                 restore()
             distribution, graph = self._forward()
             outputs = distribution.outputs
-        self._spent = True
+        self._used = True
         parameters = {name: self._task.parameters[name] for name in names}
         send_to_parameters(
             outputs,
@@ -66,8 +66,8 @@ class Run:
             parameters,
             receive,
             rescale=graph.has_float16,
-            through=graph.custom if self.flaw else (),
-            read_grad=self.flaw is not None,
+            through=graph.custom if self.problem else (),
+            read_grad=self.problem is not None,
         )
 
 
@@ -81,52 +81,52 @@ def _random_states(task: Task) -> list[Callable[[], None]]:
 
 
 class Runs:
-    """A context that makes runs. Once there is a custom function, `.grad` is put aside in it."""
+    """A context that makes runs. Once there is a custom function, `.grad` is saved and cleared."""
 
     def __init__(self, task: Task) -> None:
         self._task = task
         self._stack = ExitStack()
-        self._watched: list[Tensor] | None = None
-        self._sound: set[str] = set()
-        self._flaw: str | None = None
+        self._trainable: list[Tensor] | None = None
+        self._repeatable: set[str] = set()
+        self._problem: str | None = None
 
     def __enter__(self) -> "Runs":
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         with self._stack:
-            if error is None and self._flaw is None and self._filled():
+            if error is None and self._problem is None and self._filled():
                 raise UnsupportedError(
                     "A custom backward of the model fills `.grad` itself, but not on the first "
                     "batch, so some gradients were missed. Put a batch that takes that path first."
                 )
 
     def run(self, batch: Batch) -> Run:
-        if self._flaw is None:
+        if self._problem is None:
             run = Run(self._task, batch)
-            untried = [node for node in run.graph.custom if node.name() not in self._sound]
-            if not untried or self._is_sound(run, batch, untried):
+            untried = [node for node in run.graph.custom if node.name() not in self._repeatable]
+            if not untried or self._is_repeatable(run, batch, untried):
                 return run
             del run, untried
         elif self._task.is_whole(batch):
             self._task.distribution(batch)  # the run that counted it, which cannot be replayed
-        return Run(self._task, batch, self._flaw)
+        return Run(self._task, batch, self._problem)
 
     def _filled(self) -> bool:
-        return any(parameter.grad is not None for parameter in self._watched or ())
+        return any(parameter.grad is not None for parameter in self._trainable or ())
 
-    def _is_sound(self, run: Run, batch: Batch, untried: list[Node]) -> bool:
-        if self._watched is None:
-            self._watched = [p for p in self._task.model.parameters() if p.requires_grad]
-            self._stack.enter_context(_gradients_aside(self._watched))
+    def _is_repeatable(self, run: Run, batch: Batch, untried: list[Node]) -> bool:
+        if self._trainable is None:
+            self._trainable = [p for p in self._task.model.parameters() if p.requires_grad]
+            self._stack.enter_context(_saved_gradients(self._trainable))
         names = ", ".join(sorted({node.name() for node in untried}))
         vector = noise(run.outputs.shape, run.outputs, torch.Generator().manual_seed(0))
         vector /= max(1, vector[0].numel()) ** 0.5
         first, reached = self._trial(run, vector)
         if self._filled():
-            for parameter in self._watched:
+            for parameter in self._trainable:
                 parameter.grad = None
-            self._flaw = f"a custom backward ({names}) fills `.grad` itself"
+            self._problem = f"a custom backward ({names}) fills `.grad` itself"
             return False
         try:
             gap = _gap(first, self._trial(run, vector)[0])
@@ -135,9 +135,9 @@ class Runs:
         except Exception:  # it has freed something
             gap = float("inf")
         if gap > 0 and not gap <= _NOISE_MARGIN * self._rounding(batch, vector):
-            self._flaw = f"a custom backward ({names}) cannot be run twice"
+            self._problem = f"a custom backward ({names}) cannot be run twice"
             return False
-        self._sound |= reached  # a backward that has given only zeros has shown nothing
+        self._repeatable |= reached  # a backward that returned only zeros is tried again
         return True
 
     def _trial(self, run: Run, vector: Tensor) -> tuple[list[Tensor], set[str]]:
@@ -150,7 +150,7 @@ class Runs:
             some = flat[:: len(flat) // _NUMBERS_COMPARED | 1]
             samples.append(torch.cat([some, flat.abs().mean(0, keepdim=True)]).cpu().double())
 
-        def watch(name: str, results: Gradients, _: Gradients) -> None:
+        def record(name: str, results: Gradients, _: Gradients) -> None:
             for result in results:
                 if result is not None and result.is_floating_point() and result.numel():
                     sample(result)
@@ -158,7 +158,7 @@ class Runs:
 
         with ExitStack() as stack:
             for node in run.graph.custom:
-                stack.enter_context(node.register_hook(partial(watch, node.name())))
+                stack.enter_context(node.register_hook(partial(record, node.name())))
             send_to_parameters(
                 run.outputs,
                 vector,
@@ -191,7 +191,7 @@ def _gap(first: list[Tensor], second: list[Tensor]) -> float:
 
 
 @contextmanager
-def _gradients_aside(parameters: list[Tensor]) -> Iterator[None]:
+def _saved_gradients(parameters: list[Tensor]) -> Iterator[None]:
     """Also the hooks on `.grad`, with which an optimizer can step inside the backward pass."""
     with ExitStack() as stack:
         for parameter in parameters:

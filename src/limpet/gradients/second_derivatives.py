@@ -2,7 +2,7 @@
 
 One that works without a graph, or from values that its forward saved without one, gives autograd
 no error: its second derivative is just missing. So each function is run by itself on arguments that
-the model gave it, and the derivative of its backward is held against finite differences.
+the model gave it, and the derivative of its backward is compared with finite differences.
 """
 
 from collections.abc import Callable, Collection, Hashable, Iterator
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from limpet.gradients.graph import Graph
+from limpet.support.modes import forked_rng
 from limpet.support.precision import widen
 
 _MOST_CALLS = 4
@@ -54,7 +55,7 @@ class Call:
         ]
         for place, values in zip(self._varied, inputs, strict=True):
             arguments[place] = values.clone()
-        with torch.random.fork_rng([t.device.index for t in inputs if t.is_cuda]):
+        with forked_rng({t.device for t in inputs}):
             results = self.function.apply(*arguments)
         results = results if isinstance(results, tuple) else (results,)
         return [r for r in results if isinstance(r, Tensor) and r.requires_grad]

@@ -19,9 +19,9 @@ from limpet.errors import (
     UnsupportedError,
 )
 from limpet.penalty import Penalty
-from limpet.penalty.files import read_state
 from limpet.penalty.formats import Saved, decode
 from limpet.penalty.held import Held
+from limpet.support import headers
 from limpet.support.quantised import is_quantised
 from limpet.support.tensors import all_finite
 from limpet.weights.anchors import Anchor
@@ -71,7 +71,7 @@ def _read(source: object, place: int) -> tuple[str, Saved]:
     if isinstance(source, Penalty):
         expert, encoded = f"`penalties[{place}]`", source.state_dict()
     elif isinstance(source, str | os.PathLike):
-        expert, encoded = f"The file {source}", read_state(Path(source))
+        expert, encoded = f"The file {source}", headers.read(Path(source))
     else:
         raise BadTypeError(
             f"`penalties[{place}]` must be a Penalty or the path of a saved one, but is a "

@@ -1,4 +1,4 @@
-"""Taking a finished task's anchors from the model, and finding the way back to them."""
+"""Taking a finished task's anchors from the model, and the parameters' values at them."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -10,8 +10,8 @@ from limpet.distributed.fsdp import Sharding, local, part_for
 from limpet.errors import NotFiniteError
 from limpet.penalty.matching import Matching
 from limpet.penalty.settings import Settings
-from limpet.penalty.shards import with_moved_adapters, with_whole_factors
-from limpet.support.quantised import is_quantised, outline
+from limpet.penalty.shards import with_full_factors, with_moved_adapters
+from limpet.support.quantised import is_quantised, placeholder
 from limpet.support.tensors import all_finite
 from limpet.terms import Curvature, Term
 from limpet.weights.adapters import Adapted, adapted_weights
@@ -30,8 +30,8 @@ def with_task(
 ) -> Matching:
     """One more task, which ended at the `given` weights, or else at the model's."""
     model = matching.model
-    if settings.anchors == "each":  # older anchors stay, and may rest on the base
-        matching.bases.check(whole=True)
+    if settings.anchors == "each":  # older anchors stay, and may omit the base
+        matching.bases.check(all_rows=True)
     parameters = named_parameters(model) | matching.parameters
     names = {parameter: name for name, parameter in parameters.items()}
     adapted = adapted_weights(model, settings.adapters)
@@ -39,8 +39,8 @@ def with_task(
     if (sharding := Sharding.of(model)) is not None:
         shards = {name: sharding.shard(parameter) for name, parameter in parameters.items()}
         with torch.inference_mode(False):
-            adapted, originals = with_whole_factors(adapted, sharding)
-        names |= {whole: names[factor] for whole, factor in originals.items()}
+            adapted, originals = with_full_factors(adapted, sharding)
+        names |= {copy: names[factor] for copy, factor in originals.items()}
 
     def anchor_of(name: str, term: Term) -> Anchor:
         parameter = parameters[name]
@@ -55,7 +55,7 @@ def with_task(
         return anchor
 
     with torch.inference_mode(False), torch.no_grad():
-        weights = {name: outline(local(parameter)) for name, parameter in parameters.items()}
+        weights = {name: placeholder(local(parameter)) for name, parameter in parameters.items()}
         state = replace(matching.state, shards=shards).after(
             curvature,
             weights,
@@ -79,26 +79,25 @@ def _require_finite(name: str, tensors: Iterable[Tensor]) -> None:
         )
 
 
-def way_back(matching: Matching, adapted: Adapted) -> list[tuple[Tensor, Tensor]]:
-    """Each trainable parameter that moves a held weight, with its value at the latest anchor.
-
-    Of a sharded parameter, both are this process's part.
-    """
+def values_at_anchors(matching: Matching, adapted: Adapted) -> list[tuple[Tensor, Tensor]]:
+    """See `anchor_values`."""
     names = {parameter: name for name, parameter in named_parameters(matching.model).items()}
     anchors = {name: each for held in matching.state.held for name, each in held.anchors.items()}
-    ends: dict[Tensor, Tensor] = {}
+    values: dict[Tensor, Tensor] = {}
     for name, anchor in anchors.items():
         parameter = matching.parameters[name]
         if anchor.copied and anchor.values is not None:
-            ends[parameter] = anchor.values
+            values[parameter] = anchor.values
         if shard := matching.state.shards.get(name):
             anchor = with_moved_adapters(anchor, name, shard, shard.join)
         past = {adapter.names: adapter for adapter in anchor.adapters}
         for adapter in adapted.get(parameter, ()):
             if (old := past.get((names[adapter.up], names[adapter.down]))) is not None:
-                ends[adapter.up] = part_for(adapter.up, old.up * (old.scale / adapter.scale))
-                ends[adapter.down] = part_for(adapter.down, old.down)
+                values[adapter.up] = part_for(adapter.up, old.up * (old.scale / adapter.scale))
+                values[adapter.down] = part_for(adapter.down, old.down)
             else:
                 factor = adapter.up if adapter.up.requires_grad else adapter.down
-                ends[factor] = torch.zeros_like(local(factor))
-    return [(local(parameter), end) for parameter, end in ends.items() if parameter.requires_grad]
+                values[factor] = torch.zeros_like(local(factor))
+    return [
+        (local(parameter), value) for parameter, value in values.items() if parameter.requires_grad
+    ]

@@ -1,18 +1,19 @@
-"""Making sure that a base of which no copy is kept stays as it was."""
+"""Checking that frozen base weights, of which no copy is kept, do not change."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from math import ceil
 
+import torch
 from torch import Tensor, nn
 
 from limpet.distributed.fsdp import local, processes_of
 from limpet.errors import MismatchError
 from limpet.penalty.state import State
 from limpet.support.quantised import is_quantised
-from limpet.support.tensors import stacked
 from limpet.weights.anchors import Anchor
+from limpet.weights.fingerprints import excesses
 from limpet.weights.parameters import values_of
 
 # A step reads this part of each base, but no fewer rows and entries than these.
@@ -22,7 +23,7 @@ _LEAST_ENTRIES = 2**14
 
 
 class Bases:
-    """Merging an adapter in changes every row, so a step need look at a few only."""
+    """Merging an adapter changes every row, so each step checks only a few rows."""
 
     def __init__(self, model: nn.Module, state: State, parameters: Mapping[str, Tensor]) -> None:
         self._model = model
@@ -41,23 +42,29 @@ class Bases:
     def frozen(self) -> bool:
         return not any(parameter.requires_grad for parameter in self._parameters.values())
 
-    def check(self, *, whole: bool = False) -> None:
+    def check(self, *, all_rows: bool = False) -> None:
         if self._fingerprints:
             with self._processes.all_or_none() if self._processes else nullcontext():
-                self._check(whole)
+                self._check(all_rows)
 
-    def _check(self, whole: bool) -> None:
+    def _check(self, all_rows: bool) -> None:
         self._steps += 1
-        excess = {}
+        names, found, alike = [], [], dict[Hashable, list[str]]()
         for name, parameter in self._parameters.items():
-            if whole or self._versions.get(name) != parameter._version:
-                excess[name] = self._fingerprints[name].excess(values_of(self._model, name))
+            if all_rows or self._versions.get(name) != parameter._version:
+                names.append(name)
+                found.append(self._fingerprints[name].excess(values_of(self._model, name)))
             elif not is_quantised(parameter):  # which is replaced when it changes
-                part = local(parameter)
-                excess[name] = self._fingerprints[name].excess(part, self._rows(part))
-        if excess and not (same := stacked(list(excess.values())) <= 0).all():
+                part, rounding = local(parameter), self._fingerprints[name].rounding
+                alike.setdefault((part.shape, part.dtype, part.device, rounding), []).append(name)
+        for group in alike.values():
+            parts = [local(self._parameters[name]) for name in group]
+            fingerprints = [self._fingerprints[name] for name in group]
+            names += group
+            found.append(excesses(fingerprints, parts, self._rows(parts[0])))
+        if names and not (same := torch.cat([e.to(found[0]) for e in found]) <= 0).all():
             self._versions = {}
-            raise changed_base(list(excess)[int(same.int().argmin())])
+            raise changed_base(names[int(same.int().argmin())])
         self._versions = {name: p._version for name, p in self._parameters.items()}
 
     def _rows(self, weight: Tensor) -> slice:
@@ -76,11 +83,11 @@ def changed_base(name: str) -> MismatchError:
 
 
 def with_needed_copies(model: nn.Module, state: State, parameters: Mapping[str, Tensor]) -> State:
-    """A base that starts to train is copied while it still can be, and a quantised one never is."""
+    """Copies a base that has become trainable, and drops the copy of one that is quantised."""
     if state.shards and not (bases := Bases(model, state, parameters)).frozen:
-        bases.check(whole=True)  # or only some processes would copy
+        bases.check(all_rows=True)  # or only some processes would copy
 
-    def suited(name: str, anchor: Anchor) -> Anchor:
+    def updated(name: str, anchor: Anchor) -> Anchor:
         parameter = parameters[name]
         if anchor.base is None:
             quantised = is_quantised(parameter)
@@ -90,7 +97,7 @@ def with_needed_copies(model: nn.Module, state: State, parameters: Mapping[str, 
         return anchor
 
     held = (
-        replace(held, anchors={name: suited(name, old) for name, old in held.anchors.items()})
+        replace(held, anchors={name: updated(name, old) for name, old in held.anchors.items()})
         for held in state.held
     )
     return replace(state, held=tuple(held))

@@ -1,4 +1,4 @@
-"""A penalty in words."""
+"""The text of `Penalty.describe`."""
 
 from limpet.estimators.calibration import EXAMPLES
 from limpet.penalty.settings import Settings

@@ -19,7 +19,7 @@ class Held:
     terms: tuple[Term, ...]
     anchors: dict[str, Anchor]
     offset: Tensor | None = None
-    """What is left when elementwise terms with different anchors are summed into one."""
+    """The constant left when elementwise terms with different anchors are summed into one."""
 
     @property
     def structure(self) -> type[Term]:
@@ -65,7 +65,7 @@ class Held:
         if both is None or weights is None or self.offset is None:
             old, new = old.beside(new)
             return replace(self, terms=(old,)), replace(newer, terms=(new,))
-        # Two parabolas are one, centred on their weighted mean, plus a constant.
+        # The sum is one quadratic, centred on the anchors' weighted mean, plus a constant.
         olds, news, totals = old.diagonal(), new.diagonal(), both.diagonal()
         anchors, offset = {}, self.offset
         for name, anchor in newer.anchors.items():
@@ -77,7 +77,7 @@ class Held:
         return (Held((both,), anchors, offset),)
 
     def without(self, names: Collection[str]) -> "Held | None":
-        """What is left when some weights no longer count as having moved."""
+        """Restricted to the other weights, or None if there are none."""
         anchors = {name: anchor for name, anchor in self.anchors.items() if name not in names}
         if len(anchors) in (0, len(self.anchors)):
             return self if anchors else None

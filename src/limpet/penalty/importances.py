@@ -1,4 +1,4 @@
-"""A diagonal and its anchors from elsewhere, checked and turned into a task."""
+"""Validating the diagonal and the anchors that are given to `Penalty.add`."""
 
 from collections.abc import Iterator, Mapping
 
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from limpet.distributed.fsdp import part_for
 from limpet.errors import BadTypeError, BadValueError
 from limpet.support.precision import wide_dtype
-from limpet.support.quantised import outline
+from limpet.support.quantised import placeholder
 from limpet.support.tensors import all_finite
 from limpet.terms import Curvature
 from limpet.weights.parameters import named_parameters, own_names, unknown_name
@@ -36,7 +36,7 @@ def given_curvature(
 def given_anchors(
     model: nn.Module, anchors: Mapping[str, Tensor], needed: list[str]
 ) -> dict[str, Tensor]:
-    """They may be a whole `state_dict`, buffers and all."""
+    """They may be a model's `state_dict`, whose buffers are ignored."""
     if isinstance(anchors, Mapping):
         buffers = dict(model.named_buffers(remove_duplicate=False))
         anchors = {name: values for name, values in anchors.items() if name not in buffers}
@@ -46,9 +46,9 @@ def given_anchors(
             f"`anchors` lacks {missing[0]!r}, which has an importance. Give the weights that the "
             "task ended with for each, or leave `anchors` out to take the present ones."
         )
-    if unsound := [name for name, values in given.items() if not all_finite(values)]:
+    if invalid := [name for name, values in given.items() if not all_finite(values)]:
         raise BadValueError(
-            f"The anchor of {unsound[0]!r} holds NaN or infinity. Check its source."
+            f"The anchor of {invalid[0]!r} holds NaN or infinity. Check its source."
         )
     return given
 
@@ -56,7 +56,7 @@ def given_anchors(
 def _like_parameters(
     model: nn.Module, given: Mapping[str, Tensor], role: str
 ) -> Iterator[tuple[str, Tensor]]:
-    """Copies, under the parameters' own names and on their devices, and cut as they are."""
+    """Copies, under the parameters' own names and on their devices, and sharded like them."""
     if not isinstance(given, Mapping):
         raise BadTypeError(
             f"`{role}s` must map parameter names to tensors, but got {type(given).__name__}."
@@ -65,7 +65,7 @@ def _like_parameters(
     for name, values in zip(own_names(model, given, f"{role}s"), given.values(), strict=True):
         if name not in parameters:
             raise unknown_name(name, parameters, "in the model")
-        weight = outline(parameters[name])
+        weight = placeholder(parameters[name])
         if not isinstance(values, Tensor):
             raise BadTypeError(f"The {role} of {name!r} is a {type(values).__name__}, no tensor.")
         if values.shape != weight.shape:

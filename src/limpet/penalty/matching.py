@@ -18,7 +18,7 @@ from limpet.penalty.sharded_step import ShardedStep
 from limpet.penalty.shards import on_shards
 from limpet.penalty.state import State
 from limpet.penalty.step import Step
-from limpet.support.quantised import outline
+from limpet.support.quantised import placeholder, true_shape
 from limpet.weights.parameters import (
     find,
     named_parameters,
@@ -56,9 +56,13 @@ class Matching:
             for name, shape in moved.state.shapes.items()
         }
         with torch.inference_mode(False), torch.no_grad():
-            _refuse_grown_bases(moved.state, {name: outline(p) for name, p in parameters.items()})
+            _refuse_grown_bases(
+                moved.state, {name: placeholder(p) for name, p in parameters.items()}
+            )
             state = on_shards(moved.state, parameters, Sharding.of(self.model))
-            weights = {name: outline(local(parameter)) for name, parameter in parameters.items()}
+            weights = {
+                name: placeholder(local(parameter)) for name, parameter in parameters.items()
+            }
             state = with_needed_copies(self.model, state.fitted(weights), parameters)
         seen = [(name, p, (p.shape, p.dtype, p.device)) for name, p in parameters.items()]
         return Matching(self.model, state, moved.selection, parameters, seen)
@@ -66,8 +70,8 @@ class Matching:
     def _is_current(self) -> bool:
         if self._seen is None:
             return False
-        for name, parameter, looks in self._seen:
-            unchanged = (parameter.shape, parameter.dtype, parameter.device) == looks
+        for name, parameter, layout in self._seen:
+            unchanged = (parameter.shape, parameter.dtype, parameter.device) == layout
             if not unchanged or find(self.model, name) is not parameter:
                 return False
         return self.bases.frozen
@@ -99,7 +103,7 @@ class Matching:
         )
 
     def without(self, names: list[str], *, anchors: str) -> "Matching":
-        """Not current yet, for other parameters may be missing too."""
+        """Not yet matched to the model, since other parameters may be missing too."""
         moved = self.renumbered()
         known = [*moved.state.shapes, *(moved.selection or ())]
         released = {
@@ -120,9 +124,11 @@ class Matching:
 
     @cached_property
     def weights(self) -> dict[str, Tensor]:
-        """The parameters or this process's parts, with a quantised one's outline in its place."""
+        """The parameters or this process's shards, with placeholders for quantised ones."""
         with torch.inference_mode(False):
-            return {name: outline(local(parameter)) for name, parameter in self.parameters.items()}
+            return {
+                name: placeholder(local(parameter)) for name, parameter in self.parameters.items()
+            }
 
     @cached_property
     def bases(self) -> Bases:
@@ -172,7 +178,7 @@ def _match(model: nn.Module, name: str, shape: tuple[int, ...], remedy: str) -> 
     parameter = find(model, name)
     if parameter is None:
         raise _mismatch(name, "the model has no parameter of that name", remedy)
-    now = tuple(outline(parameter).shape)
+    now = tuple(true_shape(parameter))
     if len(now) != len(shape) or any(map(int.__lt__, now, shape)):
         raise _mismatch(name, f"it shrank or changed its axes, from {shape} to {now}", remedy)
     return parameter

@@ -1,4 +1,4 @@
-"""The one object with state."""
+"""`Penalty`: the quadratic penalty of the finished tasks."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -21,17 +21,18 @@ from limpet.estimators.base import Estimator
 from limpet.estimators.diagonal_fisher import DiagonalFisher
 from limpet.estimators.measuring import measure_model
 from limpet.likelihoods import Likelihood
-from limpet.penalty.anchoring import way_back, with_task
+from limpet.penalty.anchoring import values_at_anchors, with_task
 from limpet.penalty.description import describe
-from limpet.penalty.files import read_state, write_state
 from limpet.penalty.formats import Saved, decode, encode
 from limpet.penalty.importances import given_anchors, given_curvature
 from limpet.penalty.matching import Matching
+from limpet.penalty.monitor import Monitor
 from limpet.penalty.preconditioning import Damping
 from limpet.penalty.settings import Settings
-from limpet.penalty.shards import joined
+from limpet.penalty.shards import unsharded
 from limpet.penalty.state import State
-from limpet.penalty.watching import Watch
+from limpet.penalty.step import penalty_value
+from limpet.support import headers
 from limpet.support.arguments import check_number
 from limpet.support.precision import wide_dtype
 from limpet.terms import Curvature, Term
@@ -42,7 +43,7 @@ _LOAD_REMEDY = "Load it onto the model that it was saved for, and `release` {nam
 
 
 class Penalty:
-    """Holds on to the weights that finished tasks depend on.
+    """A quadratic penalty on changes to the weights that finished tasks depend on.
 
     After tasks 1..T, with the curvature C_t of each and its anchor a_t:
 
@@ -94,7 +95,7 @@ class Penalty:
         self.strength = strength
         selection = None if parameters is None else list(select(model, parameters))
         self._matching = Matching(model, State(), selection)
-        self._watch = Watch()
+        self._monitor = Monitor()
 
     @property
     def strength(self) -> float:
@@ -129,9 +130,9 @@ class Penalty:
         """The penalty as a scalar to add to the loss. It is zero before the first task."""
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.__call__)()
-        matching, adapted = self._looked_over()
+        matching, adapted = self._checked(bases=self._strength > 0)
         if self._strength and matching.state.held:
-            return matching.step.value(self._strength, adapted)
+            return penalty_value(partial(matching.step.forms, self._strength, adapted))
         like = next(self._model.parameters(), torch.empty(0))
         return like.new_zeros((), dtype=wide_dtype(like), requires_grad=torch.is_grad_enabled())
 
@@ -146,7 +147,7 @@ class Penalty:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.backward)(scale)
         weight = self._strength * check_number("scale", scale)
-        matching, adapted = self._looked_over()
+        matching, adapted = self._checked(bases=weight > 0)
         replicas = matching.unequal_replicas if weight else None
         if weight and matching.state.held:
             with into_partitions(partitioned(self._model)):
@@ -156,7 +157,7 @@ class Penalty:
         return None
 
     def precondition(self, damping: Damping) -> None:
-        """Precondition `.grad` away from what old tasks use. Call it between `backward()` and `step()`.
+        """Shrink `.grad` in the directions that old tasks use, between `backward()` and `step()`.
 
         A factored layer's gradient is multiplied by `(I + S / damping)⁻¹`, where S is the decayed
         sum of the tasks' input factors. Where the curvature is a diagonal c, it is divided by
@@ -178,9 +179,9 @@ class Penalty:
         if partitioned(self._model):
             raise UnsupportedError(
                 "DeepSpeed keeps a slice of each gradient in each process, and preconditioning "
-                "needs them whole. Use `backward`, or `penalty()`."
+                "needs the full gradient. Use `backward`, or `penalty()`."
             )
-        matching, _ = self._looked_over()
+        matching, _ = self._checked()
         replicas = matching.unequal_replicas
         matching.preconditioner.apply(damping)
         if replicas is not None:
@@ -205,7 +206,7 @@ class Penalty:
 
         Args:
             batches: Any iterable of `x`, `(x, y, ...)` or Hugging Face mappings. One that cannot
-                be cut into its examples, such as a graph or strings, is taken whole.
+                be cut into its examples, such as a graph or strings, is run uncut.
             likelihood: What the outputs mean. By default, `Categorical()`. Outputs that are a
                 `torch.distributions` object need none.
             forward: `forward(model, batch)` returns `(outputs, targets)` or `(outputs, targets,
@@ -215,12 +216,12 @@ class Penalty:
             optimizer: The one that trained the task, for `HessianFree("momentum")`.
             generator: The source of random subsets, sampled labels and starting vectors.
             group: A `torch.distributed` process group. Each of its processes passes its own shard,
-                which may be empty, and all end with the state of the whole data. If one fails, all
+                which may be empty, and all end with the state of all the data. If one fails, all
                 raise. Without it, the call talks to no other process, unless `fully_shard` has
-                spread the model over some: then those are the group.
+                sharded the model over some: then those are the group.
             whole_batches: Never cut a batch, so that its examples may be coupled, as they are by
                 in-batch negatives or an expert's capacity.
-            gather: How much of a sharded model is whole while it is measured: the `"model"`, or
+            gather: How much of a sharded model is gathered to measure it: the `"model"`, or
                 `"units"` one at a time, in a pass over the data each. `"auto"` takes what fits.
         """
         self._consolidate(
@@ -284,28 +285,28 @@ class Penalty:
         return {name: spread_like(matching.parameters[name], part) for name, part in parts.items()}
 
     def terms(self) -> list[Term]:
-        """The curvature that is held, to be read: under sharding, this process's part of it."""
+        """The curvature that is held, to be read: under sharding, this process's shard of it."""
         return [term for held in self._current().state.held for term in held.terms]
 
     def shares(self) -> dict[str, float]:
-        """The penalty's value by parameter name: where the change hurts.
+        """The penalty's value, split by parameter name.
 
         A weight's share is `strength / 2 · Δᵀ (C Δ)` over its own entries, so the shares add up to
-        `penalty()`. A bias that makes up for its weight's move can have a share below zero.
+        `penalty()`. A bias that offsets its weight's change can have a share below zero.
         """
-        matching, adapted = self._looked_over()
+        matching, adapted = self._checked()
         shares = dict.fromkeys(matching.state.shapes, 0.0)
         with torch.no_grad():
-            for name, doubled in matching.step.doubled(self._strength, adapted):
-                shares[name] += float(doubled) / 2
+            for name, form in matching.step.forms(self._strength, adapted):
+                shares[name] += float(form) / 2
         return shares
 
     def release(self, names: Iterable[str]) -> None:
-        """Forget what is held for these parameters. A later task may hold them anew."""
+        """Drop what is held for these parameters. A later task may hold them again."""
         listed = [names] if isinstance(names, str) else list(names)
         with at_rest(self._model), torch.inference_mode(False):
             matching = self._matching.without(listed, anchors=self._settings.anchors)
-        self._watch.overlook(self._matching.state.shapes.keys() - matching.state.shapes.keys())
+        self._monitor.ignore(self._matching.state.shapes.keys() - matching.state.shapes.keys())
         self._matching = matching
 
     def describe(self) -> str:
@@ -315,18 +316,18 @@ class Penalty:
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state: tensors and one string, so `torch.load(weights_only=True)` works.
 
-        On a sharded model every process calls it, and each gets the whole state.
+        On a sharded model every process calls it, and each gets the full state.
         """
         processes_of(self._model).require_all("penalty.state_dict")
         return _copied(self._encoded())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace the state with one from `state_dict`, on the terms of `load`."""
-        is_kept = isinstance(state, Mapping) and not is_sharded(self._model)
-        self._load(lambda: _copied(state) if is_kept else state, "The state")
+        needs_copy = isinstance(state, Mapping) and not is_sharded(self._model)
+        self._load(lambda: _copied(state) if needs_copy else state, "The state")
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the state and settings as safetensors. An old file stays whole until replaced.
+        """Write the state and settings as safetensors. The write is atomic.
 
         On a sharded model every process calls it with the same path, and the first writes it all.
         """
@@ -336,7 +337,7 @@ class Penalty:
             processes.require_same({"the path": os.fspath(path)}, "One file holds every shard.")
             encoded = self._encoded(to=processes.first)
             if processes.rank == 0:
-                write_state(encoded, Path(path))
+                headers.write(encoded, Path(path))
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Replace the state with a saved one, keeping this penalty's strength.
@@ -344,8 +345,8 @@ class Penalty:
         A file is refused, and the penalty left as it was, if it is damaged, does not fit the model,
         or has settings that give its curvature another meaning.
         """
-        is_cut = is_sharded(self._model)  # which copies what this process keeps
-        self._load(partial(read_state, Path(path), mapped=is_cut), f"The file {path}")
+        mapped = is_sharded(self._model)  # sharding copies what this process keeps
+        self._load(partial(headers.read, Path(path), mapped=mapped), f"The file {path}")
 
     def __repr__(self) -> str:
         return f"Penalty({self.estimator!r}, strength={self._strength:g}, tasks={self.tasks})"
@@ -354,22 +355,23 @@ class Penalty:
         with at_rest(self._model):
             matching = self._matching.current()
             if matching.state.shards and not self._matching.state.shards:
-                self._watch.start(matching)  # `fully_shard` has replaced the parameters
+                self._monitor.start(matching)  # `fully_shard` has replaced the parameters
         self._matching = matching
         return matching
 
     def _replace(self, matching: Matching) -> None:
         self._matching = matching
-        self._watch.start(matching)
+        self._monitor.start(matching)
 
-    def _looked_over(self) -> tuple[Matching, Adapted]:
-        """What a step works on, after a look at all that could make its result wrong."""
+    def _checked(self, *, bases: bool = True) -> tuple[Matching, Adapted]:
+        """The state and the active adapters, after the checks that each step makes on the model."""
         with at_rest(self._model):
             matching = self._current()
             held = matching.state.held
             adapted = adapted_weights(self._model, self._settings.adapters) if held else {}
-            matching.bases.check()
-            self._watch.look(matching, adapted)
+            if bases:
+                matching.bases.check()
+            self._monitor.check(matching, adapted)
         return matching, adapted
 
     def _way_back(self) -> list[tuple[Tensor, Tensor]]:
@@ -408,14 +410,14 @@ class Penalty:
             self._replace(matching)
 
     def _encoded(self, to: int | None = None) -> dict[str, Any]:
-        """With `to`, a sharded state is joined and encoded in the process of that rank alone."""
+        """With `to`, a sharded state is gathered and encoded in the process of that rank alone."""
         notes = {
             "version": limpet.__version__,
             "strength": self._strength,
             "estimator": repr(self.estimator),
         }
         with at_rest(self._model):
-            state = joined(self._matching.renumbered().state, to=to)
+            state = unsharded(self._matching.renumbered().state, to=to)
         return {} if state.shards else encode(Saved(state, self._settings.meaning()), notes)
 
     def _load(self, read: Callable[[], Any], source: str) -> None:
@@ -432,25 +434,26 @@ class Penalty:
                     )
                 processes.require_same({"the loaded tasks": state.history}, "Give each the same.")
                 matching = Matching(self._model, state, selection).current(_LOAD_REMEDY)
-                matching.bases.check(whole=True)
+                matching.bases.check(all_rows=True)
             self._replace(matching)
 
 
 def anchor_values(penalty: Penalty) -> list[tuple[Tensor, Tensor]]:
     """Each trainable parameter that moves a held weight, with its value at the latest anchor.
 
-    Of a sharded parameter, both are this process's part. The parameters may be written to.
+    Of a sharded parameter, both are this process's shard. The parameters may be written to.
     """
     if (sharding := Sharding.of(penalty.model)) is not None:
         sharding.forget_gathered()
-    return way_back(*penalty._looked_over())
+    return values_at_anchors(*penalty._checked())
 
 
 def unit_value(penalty: Penalty) -> float:
     """The penalty's value at strength 1. On a sharded model, every process calls it."""
-    matching, adapted = penalty._looked_over()
+    matching, adapted = penalty._checked()
     with torch.no_grad():
-        return float(matching.step.value(1.0, adapted)) if matching.state.held else 0.0
+        forms = partial(matching.step.forms, 1.0, adapted)
+        return float(penalty_value(forms)) if matching.state.held else 0.0
 
 
 def _copied(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Turning gradients away from what old tasks use."""
+"""`Penalty.precondition`: the dampings by layer, and each structure's preconditioner."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
@@ -48,7 +48,7 @@ def damping_by_layer(damping: Damping, names: Iterable[str]) -> dict[str, float]
 
 
 class Preconditioner:
-    """Hands the gradients to each structure in turn."""
+    """Applies each structure's preconditioner to the gradients."""
 
     def __init__(
         self, state: State, parameters: dict[str, Tensor], names: Callable[[], list[str]]
@@ -59,7 +59,7 @@ class Preconditioner:
         alike: dict[type[Term], list[Term]] = {}
         for held in state.held:
             alike.setdefault(held.structure, []).extend(held.terms)
-        self._turns = [terms[0].preconditioner(terms) for terms in alike.values()]
+        self._each = [terms[0].preconditioner(terms) for terms in alike.values()]
         self._latest: tuple[Hashable, dict[str, float]] = (None, {})
 
     def apply(self, damping: Damping) -> None:
@@ -68,5 +68,5 @@ class Preconditioner:
             self._latest = key, {name: by_layer[layer_of(name)] for name in self._parameters}
         gradients = {n: local(p.grad) for n, p in self._parameters.items() if p.grad is not None}
         with torch.no_grad(), autocast_off(self._devices):
-            for turn in self._turns:
-                turn(gradients, self._latest[1])
+            for precondition in self._each:
+                precondition(gradients, self._latest[1])

@@ -41,7 +41,7 @@ class Settings:
             )
 
     def meaning(self) -> dict[str, Any]:
-        """What a saved state must share with the penalty that loads it, as a file gives it back."""
+        """What a saved state must share with the penalty that loads it, as JSON values."""
         meaning = {
             "estimator": type(self.estimator).__name__,
             **self.estimator.meaning(),

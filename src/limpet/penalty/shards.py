@@ -1,46 +1,46 @@
-"""A state cut into one process's part of it, and joined again.
+"""Sharding a penalty's state, and gathering it again.
 
-Anchors and diagonals are cut like their weights. Of an adapter, the factor that runs along the
-weight's rows is cut. An offset is the sum of the processes' offsets.
+Anchors and diagonals are sharded like their weights. Of an adapter, the factor that runs along the
+weight's rows is sharded. An offset is the sum of the processes' offsets.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 
-from limpet.distributed.fsdp import Shard, Sharding, local
-from limpet.distributed.gathering import whole_factors
+from limpet.distributed.fsdp import Shard, Sharding, is_receiver, local
+from limpet.distributed.gathering import full_factors
 from limpet.distributed.processes import Processes
 from limpet.errors import UnsupportedError
 from limpet.penalty.held import Held
 from limpet.penalty.state import State
-from limpet.support.quantised import outline
+from limpet.support.quantised import placeholder
 from limpet.terms import Diagonal, Term
 from limpet.terms.sharded import Sharded, shard_term
 from limpet.weights.adapters import Adapted
 from limpet.weights.anchors import Anchor
 
 Move = Callable[[Tensor, int | None], Tensor]
-"""Cuts or joins a tensor along an axis, or along the weight's sharded one."""
+"""Shards or gathers a tensor along an axis, or along the weight's sharded one."""
 
 
 def on_shards(state: State, parameters: Mapping[str, Tensor], sharding: Sharding | None) -> State:
-    """The state as these parameters are spread now, whether it was whole or cut before."""
+    """The state, sharded as these parameters are now."""
     shards = {name: sharding.shard(p) for name, p in parameters.items()} if sharding else {}
     if all(state.shards.get(name) == shards.get(name) for name in parameters):
         return state
-    whole = joined(state)
+    full = unsharded(state)
     if not shards:
-        return whole
+        return full
 
     def grown(held: Held) -> Held:
         if all(state.shapes[name] == shards[name].shape for name in held.names):
             return held
-        weights = {n: shards[n].join(outline(local(parameters[n]))) for n in held.names}
+        weights = {n: shards[n].join(placeholder(local(parameters[n]))) for n in held.names}
         return held.fitted(weights)
 
-    return replace(whole, held=tuple(_cut(grown(h), shards) for h in whole.held), shards=shards)
+    return replace(full, held=tuple(_cut(grown(h), shards) for h in full.held), shards=shards)
 
 
 def _cut(held: Held, shards: Mapping[str, Shard]) -> Held:
@@ -49,32 +49,32 @@ def _cut(held: Held, shards: Mapping[str, Shard]) -> Held:
     return Held(tuple(shard_term(term, shards) for term in held.terms), anchors, offset)
 
 
-def joined(state: State, *, to: int | None = None) -> State:
-    """The whole state, on the CPU. With `to`, any process of another rank keeps its own part."""
+def unsharded(state: State, *, to: int | None = None) -> State:
+    """The full state, on the CPU. With `to`, any process of another rank keeps its own shard."""
     if not state.shards:
         return state
-    receives = to in (None, distributed.get_rank())
+    receives = is_receiver(to)
 
     def join(name: str) -> Move:
         shard = state.shards[name]
         device = "cpu" if receives else None
         return lambda values, axis: shard.join(values, axis, to=to).to(device=device)
 
-    def whole_term(term: Term) -> Term:
+    def full_term(term: Term) -> Term:
         if isinstance(term, Diagonal):
             (name,) = term.shapes
             return term.of(name, join(name)(term.curvature, None))
         return term.full if isinstance(term, Sharded) else term
 
-    def whole(held: Held) -> Held:
+    def full(held: Held) -> Held:
         anchors = {n: _moved(a, n, state.shards[n], join(n)) for n, a in held.anchors.items()}
         offset, shard = held.offset, state.shards[held.names[0]]
         if offset is not None:
             one_each = replace(shard, shape=(shard.count,), axis=0)
             offset = one_each.join(offset[None], to=to).sum().cpu()
-        return Held(tuple(map(whole_term, held.terms)), anchors, offset)
+        return Held(tuple(map(full_term, held.terms)), anchors, offset)
 
-    everything = tuple(map(whole, state.held))
+    everything = tuple(map(full, state.held))
     return replace(state, held=everything, shards={}) if receives else state
 
 
@@ -107,13 +107,11 @@ def require_rows(name: str, shard: Shard) -> None:
         )
 
 
-def with_whole_factors(
-    adapted: Adapted, sharding: Sharding
-) -> tuple[Adapted, dict[Tensor, Tensor]]:
-    """The adapters on whole copies of their factors, and each copy's original."""
+def with_full_factors(adapted: Adapted, sharding: Sharding) -> tuple[Adapted, dict[Tensor, Tensor]]:
+    """The adapters on unsharded copies of their factors, and each copy's original."""
     factors = dict.fromkeys(f for own in adapted.values() for each in own for f in each.factors)
-    wholes = whole_factors(sharding, Processes(sharding.group), factors)
-    copies = {f: nn.Parameter(values, f.requires_grad) for f, values in wholes.items()}
+    gathered = full_factors(sharding, Processes(sharding.group), factors)
+    copies = {f: nn.Parameter(values, f.requires_grad) for f, values in gathered.items()}
     return {
         weight: [replace(each, up=copies[each.up], down=copies[each.down]) for each in own]
         for weight, own in adapted.items()

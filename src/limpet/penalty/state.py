@@ -25,7 +25,7 @@ class State:
     frozen: tuple[str, ...] = ()
     """Parameters that a task used, and that were left out because they did not train."""
     shards: dict[str, Shard] = field(default_factory=dict)
-    """If the model is sharded: `held`, and any `weights` below, are then this process's parts."""
+    """If the model is sharded: `held`, and any `weights` below, are then this process's shards."""
     record: ModelRecord | None = None
     """For `merge`. Files of formats 1 and 2 may have none."""
 
@@ -115,9 +115,8 @@ def _joined(older: Held, newer: Held) -> Sequence[Held]:
 
 
 def _summed(everything: Iterable[Held], add: Callable[[Held, Held], Sequence[Held]]) -> list[Held]:
-    """In an order that a file keeps, so that a loaded penalty rounds as the saved one did."""
     alike: dict[tuple[str, tuple[str, ...]], list[Held]] = {}
     for held in everything:
         older = alike.setdefault((held.structure.tag, held.names), [])
         older[-1:] = add(older[-1], held) if older else [held]
-    return [held for key in sorted(alike, key=lambda key: key[0]) for held in alike[key]]
+    return [held for group in alike.values() for held in group]

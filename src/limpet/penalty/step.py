@@ -1,6 +1,6 @@
 """What a training step computes from a state: the penalty's value and gradient, in closed form."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from limpet.penalty.held import Held
+from limpet.penalty.layer_stacks import LayerStack, stack_layers
 from limpet.penalty.state import State
 from limpet.support.precision import autocast_off, wide_dtype
 from limpet.support.tensors import stacked
@@ -16,10 +17,13 @@ from limpet.weights.changes import Change, inner
 
 Products = Iterator[tuple[str, Change, Change]]
 """Names, each with its change Δ and a part of `C Δ`. The next may overwrite them."""
+Forms = list[tuple[str, Tensor]]
+"""Scalars, each with the name of its weight."""
+Gradients = dict[Tensor, Tensor]
 
 
 class Step:
-    """`½ Δᵀ C Δ` on a model's parameters, with scratch space to spare allocations."""
+    """`½ Δᵀ C Δ` on a model's parameters, with a scratch buffer that avoids allocations."""
 
     def __init__(
         self, state: State, parameters: Mapping[str, Tensor], weights: Mapping[str, Tensor]
@@ -27,17 +31,20 @@ class Step:
         self._held = state.held
         self._parameters = parameters
         self._weights = weights
-        self._names = list(dict.fromkeys(name for held in state.held for name in held.anchors))
         self._devices = {weight.device.type for weight in weights.values()}
         self._offsets = [(held.names[0], held.offset) for held in state.held if held.offset]
 
     def add_to_grads(self, strength: float, adapted: Adapted) -> None:
         """`.grad += strength · C Δ`."""
+        stacks, rest = stack_layers(self._held, self._parameters, adapted)
         with torch.no_grad(), autocast_off(self._devices):
-            for held in self._held:
+            for layers in stacks:
+                for factors, gradients in LayerStack(layers, strength).gradients():
+                    torch._foreach_add_(list(map(dense_grad, factors)), list(gradients))
+            for held in rest:
                 parameters = [self._parameters[name] for name in held.anchors]
                 grads = {
-                    name: _dense_grad(p)
+                    name: dense_grad(p)
                     for name, p in zip(held.anchors, parameters, strict=True)
                     if p.requires_grad and not (adapted and p in adapted)
                 }
@@ -47,34 +54,24 @@ class Step:
                 elif any(p.requires_grad or adapted.get(p) for p in parameters):
                     for name, _, product in self._products(held, strength, adapted):
                         for leaf, gradient in self._gradients(name, product, adapted):
-                            _dense_grad(leaf).add_(gradient)
+                            dense_grad(leaf).add_(gradient)
 
-    def value(self, strength: float, adapted: Adapted) -> Tensor:
-        """`strength` times the quadratic, as one node of the autograd graph."""
-        if not torch.is_grad_enabled():
-            return self.evaluate(strength, adapted)
-        adapters = (each for name in self._names for each in self._adapters(name, adapted))
-        factors = dict.fromkeys(factor for each in adapters for factor in each.factors)
-        leaves = (*(self._parameters[name] for name in self._names), *factors)
-        return _Value.apply(self, strength, adapted, *(p for p in leaves if p.requires_grad))
-
-    def evaluate(
-        self, strength: float, adapted: Adapted, gradients: dict[Tensor, Tensor] | None = None
-    ) -> Tensor:
-        return stacked([part for _, part in self.doubled(strength, adapted, gradients)]).sum() / 2
-
-    def doubled(
-        self, strength: float, adapted: Adapted, gradients: dict[Tensor, Tensor] | None = None
-    ) -> list[tuple[str, Tensor]]:
-        """Parts of twice the value, by weight. It fills `gradients`, if that is given."""
+    def forms(self, strength: float, adapted: Adapted, gradients: Gradients | None = None) -> Forms:
+        """Summands of `strength · Δᵀ C Δ`. It fills `gradients` with those of half their sum."""
         parts = [(name, strength * offset) for name, offset in self._offsets]
+        stacks, rest = stack_layers(self._held, self._parameters, adapted)
         with autocast_off(self._devices):
-            for held in self._held:
+            for layers in stacks:
+                stack = LayerStack(layers, strength)
+                parts += zip(stack.names, stack.values(), strict=True)
+                if gradients is not None:
+                    for factors, values in stack.gradients():
+                        accumulate(gradients, zip(factors, values, strict=True))
+            for held in rest:
                 for name, change, product in self._products(held, strength, adapted):
                     parts.append((name, inner(product, change)))
                     if gradients is not None:
-                        for leaf, part in self._gradients(name, product, adapted):
-                            gradients[leaf] = gradients[leaf] + part if leaf in gradients else part
+                        accumulate(gradients, self._gradients(name, product, adapted))
         return parts
 
     def _products(self, held: Held, strength: float, adapted: Adapted) -> Products:
@@ -107,7 +104,7 @@ class Step:
         }
 
     def _thin_changes(self, held: Held, adapted: Adapted) -> dict[str, Change] | None:
-        """If adapters alone have moved the matrices, and the terms gain by knowing it."""
+        """None unless only adapters have changed the matrices, and the terms take thin changes."""
         has_adapters = any(self._parameters[name] in adapted for name in held.anchors)
         if not (has_adapters and held.structure.takes_thin):
             return None
@@ -132,7 +129,7 @@ class Step:
 
     @cached_property
     def _scratch(self) -> dict[Held, dict[str, Tensor]]:
-        """Room for the changes of each, laid out as the weights are, all on one buffer."""
+        """Views of one buffer for the changes of each `Held`, with the weights' strides."""
         places, sizes = [], dict[tuple[torch.device, torch.dtype], int]()
         for held in self._held:
             start = 0
@@ -151,27 +148,43 @@ class Step:
         return views
 
 
+def penalty_value(forms: Callable[[Gradients | None], Forms]) -> Tensor:
+    """Half the sum of a step's `forms`, as one node of the autograd graph."""
+
+    def total(gradients: Gradients | None = None) -> Tensor:
+        return stacked([part for _, part in forms(gradients)]).sum() / 2
+
+    if not torch.is_grad_enabled():
+        return total()
+    gradients: Gradients = {}
+    with torch.no_grad():
+        value = total(gradients)
+    return _Value.apply(value, total, list(gradients.values()), *gradients)
+
+
 class _Value(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, step: Step, strength: float, adapted: Adapted, *leaves: Tensor) -> Tensor:
-        gradients: dict[Tensor, Tensor] = {}
-        value = step.evaluate(strength, adapted, gradients)
-        ctx.again = lambda: step.evaluate(strength, adapted)
-        ctx.leaves = leaves
-        ctx.save_for_backward(*leaves, *map(gradients.__getitem__, leaves))
-        return value
+    def forward(ctx: Any, value: Tensor, recompute: Any, gradients: Any, *leaves: Tensor) -> Tensor:
+        ctx.recompute, ctx.leaves = recompute, leaves
+        ctx.save_for_backward(*leaves, *gradients)
+        return value.clone()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = ctx.saved_tensors[len(ctx.leaves) :]
-        if torch.is_grad_enabled():  # the gradient is to be differentiated in turn
-            gradients = torch.autograd.grad(ctx.again(), ctx.leaves, upstream, create_graph=True)
+        leaves, gradients = ctx.leaves, ctx.saved_tensors[len(ctx.leaves) :]
+        if torch.is_grad_enabled():  # create_graph=True
+            gradients = torch.autograd.grad(ctx.recompute(), leaves, upstream, create_graph=True)
         elif not (upstream.is_cpu and upstream.item() == 1):
             gradients = [gradient * upstream.to(gradient.device) for gradient in gradients]
         return None, None, None, *gradients
 
 
-def _dense_grad(parameter: Tensor) -> Tensor:
+def accumulate(totals: Gradients, gradients: Iterable[tuple[Tensor, Tensor]]) -> None:
+    for leaf, gradient in gradients:
+        totals[leaf] = totals[leaf] + gradient if leaf in totals else gradient
+
+
+def dense_grad(parameter: Tensor) -> Tensor:
     if parameter.grad is None:
         parameter.grad = torch.zeros_like(parameter)
     elif parameter.grad.is_sparse:

@@ -1,1 +1,1 @@
-"""Small tools that know nothing of curvature. The lab and the integrations may use them too."""
+"""Small tools that are independent of curvature. The lab and the integrations may use them too."""

@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from limpet.support.precision import autocast_off
 
-# With this flag, evaluation mode makes a 4-bit layer of bitsandbytes repack its weight for good.
+# With this flag, evaluation mode makes a 4-bit layer of bitsandbytes repack its weight permanently.
 _REPACKS = "support_avx512bf16_for_cpu"
 _FLAGS = ("training", _REPACKS)
 _CONTAINERS = (dict, OrderedDict, list, set)
@@ -20,15 +20,15 @@ _CONTAINERS = (dict, OrderedDict, list, set)
 
 @contextmanager
 def evaluating(model: nn.Module, copy_buffers: bool = True) -> Iterator[list[str]]:
-    """Evaluation mode, without autocast or compilation, and on a random stream that is put back.
+    """Evaluation mode, without autocast or compilation. The random state is restored after.
 
-    Afterwards the list names the buffers that were written and put back. If there were none, a
+    Afterwards the list names the buffers that were written and restored. If there were none, a
     caller may skip their copies the next time: quantised weights can be buffers.
     """
     written: list[str] = []
     devices = {parameter.device for parameter in model.parameters()}
     with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng([d.index for d in devices if d.type == "cuda"]))
+        stack.enter_context(forked_rng(devices))
         stack.enter_context(autocast_off({device.type for device in devices}))
         if "torch._dynamo" in sys.modules:  # if not, nothing is compiled, and importing it is slow
             stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -51,9 +51,14 @@ def evaluation_flags(modules: Iterable[nn.Module]) -> Iterator[None]:
             own[name] = True
 
 
+def forked_rng(devices: Iterable[torch.device]) -> AbstractContextManager[Any]:
+    """Restores torch's random state afterwards, on the CPU and on these devices."""
+    return torch.random.fork_rng([device.index for device in devices if device.type == "cuda"])
+
+
 @contextmanager
 def kept_attributes(model: nn.Module) -> Iterator[None]:
-    """Each module gets back its attributes, with the caches and hooks in its containers."""
+    """Restores each module's attributes afterwards, and the contents of its containers."""
     containers: list[Any] = [vars(module) for module in model.modules()]
     containers += [v for own in containers for v in own.values() if type(v) in _CONTAINERS]
     copies = [container.copy() for container in containers]
@@ -66,7 +71,7 @@ def kept_attributes(model: nn.Module) -> Iterator[None]:
 
 
 def _enter_evaluation_mode(stack: ExitStack, modules: list[nn.Module]) -> None:
-    """Sets the flags directly, for an overridden `eval()` may merge an adapter out of the graph."""
+    """Sets the flags directly: an overridden `eval()` may merge adapters into the weights."""
     stack.callback(_set_modes, [(module, module.training) for module in modules])
     for module in modules:
         is_overridden = type(module).train is not nn.Module.train
@@ -105,7 +110,7 @@ def _restore_buffer(
     current = getattr(module, name, None)
     if current is not buffer:
         written.append(name)
-    # A cache that has grown stays: the module remembers its new size elsewhere too.
+    # A cache that has grown stays: the module records its new size elsewhere too.
     if current is not None and current.shape == values.shape == buffer.shape:
         module._buffers[name] = buffer
         if buffer.layout == torch.strided and not torch.equal(buffer, values):

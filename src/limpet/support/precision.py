@@ -16,7 +16,7 @@ def widen(tensor: Tensor) -> Tensor:
 
 
 def agreement_tolerance(dtype: torch.dtype) -> float:
-    """The relative gap that two orders of the same arithmetic may leave, TensorFloat included."""
+    """The relative error between two orders of the same arithmetic, TensorFloat included."""
     return {torch.float64: 1e-6, torch.float32: 1e-2}.get(dtype, 1e-1)
 
 

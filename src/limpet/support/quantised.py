@@ -1,4 +1,4 @@
-"""Frozen 4-bit and 8-bit weights of bitsandbytes, seen as the numbers that they stand for."""
+"""Frozen 4-bit and 8-bit weights of bitsandbytes: their shapes and dequantised values."""
 
 from importlib import import_module
 from typing import Any
@@ -15,21 +15,25 @@ def is_quantised(parameter: Tensor) -> bool:
     return parameter.dtype == torch.int8 and hasattr(parameter, "SCB")
 
 
-def outline(parameter: Tensor) -> Tensor:
-    """A tensor with the weight's true shape and its device. If it is quantised, of no memory."""
+def true_shape(parameter: Tensor) -> torch.Size:
+    return (getattr(parameter, "quant_state", None) or parameter).shape
+
+
+def placeholder(parameter: Tensor) -> Tensor:
+    """The parameter or, if quantised, a tensor of no memory with its true shape and device."""
     if not is_quantised(parameter):
         return parameter
-    shape = getattr(parameter, "quant_state", parameter).shape
-    return torch.zeros((), dtype=torch.float32, device=parameter.device).expand(shape)
+    zero = torch.zeros((), dtype=torch.float32, device=parameter.device)
+    return zero.expand(true_shape(parameter))
 
 
 def dequantised(layer: Any, weight: Any) -> Tensor:
-    """An 8-bit weight hands its scales to its layer at the first forward pass."""
+    """An 8-bit weight moves its scales to its layer at the first forward pass."""
     if hasattr(weight, "quant_state"):
         if getattr(weight.quant_state, "packing_format_for_cpu", False):
             raise UnsupportedError(
                 "bitsandbytes has repacked a 4-bit weight for inference on this CPU, which rounds "
-                "it anew and cannot be undone. Load the model again, and call `model.train()` "
+                "it again and cannot be undone. Load the model again, and call `model.train()` "
                 "before it first runs."
             )
         functional = import_module("bitsandbytes.functional")

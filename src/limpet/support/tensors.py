@@ -1,7 +1,11 @@
 """Checking and reshaping plain tensors."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
+
+from limpet.errors import UnsupportedError
 
 
 def all_finite(tensor: Tensor) -> bool:
@@ -14,13 +18,28 @@ def stacked(scalars: list[Tensor]) -> Tensor:
     return torch.stack([scalar.to(scalars[0].device) for scalar in scalars])
 
 
+def saved_for_backward(tensor: Tensor) -> Callable[[], Tensor]:
+    """For a pack hook, with the check for in-place writes that autograd skips under hooks."""
+    saved, version = tensor.detach(), tensor._version
+
+    def unpack() -> Tensor:
+        if saved._version != version:
+            raise UnsupportedError(
+                "The model overwrites in place a tensor that the backward pass needs. Replace the "
+                "in-place operation, such as `x += layer(x)`."
+            )
+        return saved
+
+    return unpack
+
+
 def corner(shape: tuple[int, ...]) -> tuple[slice, ...]:
-    """Where a tensor of this shape lies in one that it has grown into."""
+    """The index of the leading block of this shape in a larger tensor."""
     return tuple(map(slice, shape))
 
 
 def pad_to(values: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """The values in the leading corner of zeros of a larger shape."""
+    """The values in the leading block of zeros of a larger shape."""
     if values.shape == shape:
         return values
     padded = values.new_zeros(shape)
@@ -29,7 +48,7 @@ def pad_to(values: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def laid_out_like(weight: Tensor, values: Tensor) -> Tensor:
-    """On the weight's device, at least float32, and with its strides: kernels are fastest so."""
+    """On the weight's device, at least float32, and with its strides: kernels are faster."""
     dtype = torch.promote_types(weight.dtype, torch.float32)
     like = torch.empty_like(weight, dtype=dtype)
     same = (values.device, values.dtype, values.stride()) == (like.device, dtype, like.stride())

@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all."""
+"""Writing files atomically."""
 
 import os
 import time
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from limpet.errors import FileError, MissingFileError
 
-# No write stands still for this long, so such a file is that of a process that was killed.
+# No write pauses for this long, so an older partial file is from a killed process.
 _ABANDONED_AFTER_SECONDS = 3600
 _FAILURE = (
     "Could not write {path} ({cause}). Free some space, or choose a folder that can be written, "
@@ -20,7 +20,7 @@ _FAILURE = (
 
 @contextmanager
 def replacing(path: Path, failure: str = _FAILURE, *, make_folder: bool = False) -> Iterator[Path]:
-    """A file to write beside `path`, which then takes its place. An old one stays whole until then.
+    """A temporary file beside `path`, which replaces it when the block succeeds.
 
     `failure` is the message if that fails, with `{path}` and `{cause}` to fill in.
     """
@@ -75,10 +75,10 @@ def _remove_abandoned(folder: Path) -> None:
 
 @cache
 def _file_error(cause: type[OSError]) -> type[FileError]:
-    """Ours, and of the cause's class too: callers catch `PermissionError` and the like."""
+    """A `FileError` of the cause's class too: callers catch `PermissionError` and the like."""
     for known in (FileError, MissingFileError):
         if issubclass(known, cause):
             return known
-    # A class made here cannot be found by name, so between processes it travels as a FileError.
+    # A class made here cannot be found by name, so it is pickled as a FileError.
     members = {"__reduce__": lambda error: (FileError, error.args)}
     return type(FileError.__name__, (FileError, cause), members)

@@ -1,4 +1,4 @@
-"""A finished task, and running its model without leaving a trace."""
+"""A finished task, and running its model without side effects."""
 
 from limpet.task.finished import Task, cut_off_error, open_task
 

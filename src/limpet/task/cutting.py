@@ -1,4 +1,4 @@
-"""Deciding whether a batch may be cut into its examples, or must be taken whole."""
+"""Deciding whether a batch may be cut into its examples, or must be run uncut."""
 
 from collections.abc import Hashable
 
@@ -27,7 +27,7 @@ class Cutting:
     """The first batch of each form is tried. Once one is ragged, all of that form are."""
 
     def __init__(self, runner: Runner, *, whole_batches: bool) -> None:
-        self.skimming = False
+        self.sampling = False
         """Few of the examples will be measured, so a trial needs no graph."""
         self._runner = runner
         self._whole_batches = whole_batches
@@ -68,7 +68,7 @@ class Cutting:
         return reason
 
     def _is_conventional(self, batch: Batch) -> bool:
-        """Rows that each have a label, or a text, are examples for sure."""
+        """Rows that each have a label, or a text, are certainly examples."""
         is_labelled = is_sequence(batch) and len(batch) > 1 and isinstance(batch[1], Tensor)
         return self._runner.forward is None and (is_labelled or huggingface.is_text(batch))
 
@@ -86,7 +86,7 @@ class Cutting:
             if not is_pooled:
                 return None
         whole = self._runner.count(batch, _OTHER_ROWS, widened=widened)
-        together = self._runner.peek().outputs.shape
+        together = self._runner.counted_prediction().outputs.shape
         if twice is not None and twice[1:] != together[1:]:  # the examples are on a later axis
             return None
         # Slices of time steps, or of each item of a list, leave the outputs' shape alone.
@@ -96,7 +96,7 @@ class Cutting:
     def _shape(self, part: Batch, widened: bool) -> torch.Size | None:
         """Of the outputs, or None if the model fails on a part of a batch."""
         try:
-            return self._runner.glance(part, widened=widened, graph=not self.skimming)
+            return self._runner.output_shape(part, widened=widened, graph=not self.sampling)
         except (LimpetError, torch.OutOfMemoryError):
             raise
         except Exception:

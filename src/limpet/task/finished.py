@@ -1,12 +1,13 @@
-"""A finished task as the estimators see it: a model, its data and what its outputs mean."""
+"""What an estimator is given: a model, its data and what its outputs mean."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sized
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from tqdm import tqdm
 
 from limpet.data import huggingface
 from limpet.data.batches import Batch, Whole, count_examples, is_empty
@@ -25,13 +26,14 @@ from limpet.likelihoods import (
 )
 from limpet.likelihoods.categorical import warn_of_embeddings
 from limpet.support.arguments import check_choice
-from limpet.support.progress import Progress
 from limpet.task.cutting import Cutting
 from limpet.task.independence import Independence
 from limpet.task.isolation import isolated
 from limpet.task.running import Runner
+from limpet.weights.dequantised_proxies import dequantised_proxies
 from limpet.weights.parameters import unwrap
-from limpet.weights.stand_ins import standing_in
+
+_PROGRESS_DELAY = 2
 
 
 @dataclass
@@ -56,7 +58,7 @@ class Task:
     forward: Forward | None
     optimizer: Any
     generator: torch.Generator
-    """Private and on the CPU, so that drawing from it disturbs nobody."""
+    """Private and on the CPU, so that draws do not affect the caller's random state."""
     one_shot: bool
     loader_generators: list[torch.Generator]
     """The data loader's own, with which a shuffled pass can be replayed."""
@@ -69,13 +71,12 @@ class Task:
     """The examples of a batch may be coupled on purpose."""
     widened: bool = False
     """Half-precision inputs become float32, because the model has."""
-    progress: Progress = field(default_factory=Progress)
     _anything_counted: bool = False
 
     def batches(self) -> Iterator[tuple[Batch, int]]:
         """Each batch that has examples, with their number. No examples at all is an error.
 
-        A whole batch is run to count its examples, and its first `distribution` is that run's.
+        An uncut batch is run to count its examples, and its first `distribution` reuses that run.
         """
         found = False
         for batch in self._read():
@@ -84,7 +85,7 @@ class Task:
                 found = True
                 self._checks.batch = batch
                 yield batch, examples
-                self._checks.independence.settle()
+                self._checks.independence.run_pending()
                 if self._checks.independence.saw_only_single_examples:
                     self._check_pair()
                 self._checks.batch = None
@@ -96,14 +97,11 @@ class Task:
             )
 
     def _read(self) -> Iterator[Batch]:
-        total = None
-        if isinstance(self.source, Sized):
-            with suppress(TypeError):  # a DataLoader over a stream has no length after all
-                total = len(self.source)
-        for number, batch in enumerate(() if self.source is None else self.source, start=1):
-            self.progress.start_batch(number, total)
+        source, pad = () if self.source is None else self.source, self.forward is None
+        hidden = None if self.processes.rank == 0 else True  # None: unless on a terminal
+        for batch in tqdm(source, "Curvature", disable=hidden, delay=_PROGRESS_DELAY, leave=False):
             if not is_empty(batch):
-                yield from unpacked(batch, pad=self.forward is None, together=self.whole_batches)
+                yield from unpacked(batch, pad=pad, together=self.whole_batches)
 
     def frozen_in_use(self) -> list[str]:
         """The parameters that the outputs depend on, but that neither train nor are measured."""
@@ -120,10 +118,10 @@ class Task:
         if max_examples is None:
             return self
         reservoir = Reservoir(max_examples, self.generator)
-        self._cutting.skimming = True
+        self._cutting.sampling = True
         for batch, _ in self.batches():
             reservoir.offer(batch)
-        self._cutting.skimming = False
+        self._cutting.sampling = False
         return replace(self, source=reservoir.batches(self.processes), one_shot=False)
 
     def total(self, sums: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
@@ -137,7 +135,7 @@ class Task:
             distribution = self._bind(prediction)
         except Exception:
             if not self.is_whole(batch) and count_examples(batch) == 1:
-                self._check_pair()  # scores against the batch leave one example a single logit
+                self._check_pair()  # with in-batch negatives, one example has a single logit
             raise
         if not distribution.outputs.requires_grad:
             raise cut_off_error()
@@ -149,7 +147,7 @@ class Task:
                 batch, prediction, distribution, self._bind, widened=self.widened
             )
             if self._checks.batch is None:
-                self._checks.independence.settle()
+                self._checks.independence.run_pending()
         return distribution
 
     def require_counted_targets(self) -> None:
@@ -231,8 +229,8 @@ def open_task(
     ]
     model = unwrap(model)
     with ExitStack() as stack:
-        stand_ins = stack.enter_context(standing_in(model))
-        parameters = {name: stand_ins.get(value, value) for name, value in parameters.items()}
+        proxies = stack.enter_context(dequantised_proxies(model))
+        parameters = {name: proxies.get(value, value) for name, value in parameters.items()}
         stack.enter_context(isolated(model, parameters.values(), whole_batches=whole_batches))
         device = "cpu" if generator is None else generator.device
         # Processes that were seeded alike must still draw independently.
@@ -260,10 +258,6 @@ def open_task(
             _cutting=Cutting(runner, whole_batches=whole_batches),
             _checks=_Checks(Independence(runner)),
             whole_batches=whole_batches,
-            progress=Progress(shown=processes.rank == 0),
         )
-        try:
-            yield task
-            task._checks.independence.settle()
-        finally:
-            task.progress.close()
+        yield task
+        task._checks.independence.run_pending()

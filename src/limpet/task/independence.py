@@ -1,7 +1,7 @@
 """Checking that an example's outputs do not depend on the rest of its batch.
 
-A few *witnesses* of a chunk are run again in other company. Nearly always they give the same
-outputs, and that is all. If not, more runs tell coupling from padding, noise and rounding.
+A sample of a chunk's examples is run again as a smaller batch. If its outputs differ, further runs
+distinguish coupling from padding, noise and rounding.
 """
 
 import warnings
@@ -21,12 +21,12 @@ from limpet.task.running import Runner
 
 # Far above float32's rounding, though TensorFloat or a cast inside the model can exceed it.
 _SUSPECT_GAP = 1e-4
-_MOST_WITNESSES = 32
+_MOST_SAMPLED = 32
 _MOST_NUMBERS_KEPT = 4096
-# An example with this many tokens meets every expert, and so shows an overflow of any.
+# An example with this many tokens reaches every expert, and so shows an overflow of any.
 _MANY_POSITIONS = 32
 _NOISY_RUNS, _DEVIATIONS = 8, 3
-_CHANGES = "an example's outputs change when its neighbours do"
+_CHANGES = "an example's outputs change when the others in its batch do"
 _ADVICE = (
     "If that is meant, as with in-batch negatives or an expert's capacity, pass "
     "`whole_batches=True`. If not, look for batch statistics, or for a sequence layer that reads "
@@ -37,7 +37,7 @@ Bind = Callable[[Prediction], Distribution]
 
 
 @dataclass(frozen=True)
-class _Witnesses:
+class _Sample:
     chunk: Batch
     places: list[int]
     shape: torch.Size
@@ -54,7 +54,7 @@ class Independence:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._largest = 0
-        self._waiting: list[_Witnesses] = []
+        self._pending: list[_Sample] = []
         self._rounding = _SUSPECT_GAP
         self._finished = False
 
@@ -65,8 +65,8 @@ class Independence:
     def observe(
         self, chunk: Batch, seen: Prediction, together: Distribution, bind: Bind, *, widened: bool
     ) -> None:
-        """A larger chunk often follows, so the check may wait for `settle`."""
-        size, routes = len(together.outputs), self._runner.habits.routes
+        """A larger chunk often follows, so the check may wait for `run_pending`."""
+        size, routes = len(together.outputs), self._runner.trace.routes
         if self._finished or (size <= self._largest and not routes):
             return
         counted = together.counted.any(1).nonzero().flatten().tolist()
@@ -76,51 +76,51 @@ class Independence:
         if counted and size > 1:
             thorough = routes and together.counted.shape[1] < _MANY_POSITIONS
             groups = _groups(counted, thorough) if is_largest or thorough else [counted[-1:]]
-            shape, numbers = seen.outputs.shape[1:], _numbers(seen)
-            self._waiting = [
-                _Witnesses(chunk, group, shape, numbers[group], widened, bind) for group in groups
+            shape, numbers = seen.outputs.shape[1:], _signature(seen)
+            self._pending = [
+                _Sample(chunk, group, shape, numbers[group], widened, bind) for group in groups
             ]
             if routes:
-                self.settle()
+                self.run_pending()
 
     def check_pair(self, batch: Batch, bind: Bind, *, widened: bool) -> None:
         """For a batch that is measured one example at a time."""
         pair = take(batch, slice(2))
         self._largest = 2
-        with self._runner.aside():
+        with self._runner.checking():
             seen = self._runner.predict(pair, widened=widened)
-        shape, numbers = seen.outputs.shape[1:], _numbers(seen).clone()
+        shape, numbers = seen.outputs.shape[1:], _signature(seen).clone()
         del seen
-        self._waiting = [_Witnesses(pair, [n], shape, numbers[[n]], widened, bind) for n in (1, 0)]
-        self.settle()
+        self._pending = [_Sample(pair, [n], shape, numbers[[n]], widened, bind) for n in (1, 0)]
+        self.run_pending()
 
-    def settle(self) -> None:
-        waiting, self._waiting = self._waiting, []
-        for witnesses in waiting:
-            with self._runner.aside():
-                inquiry = _Inquiry(self._runner, witnesses)
-                gap = 0.0 if self._finished else inquiry.first_gap()
-                if gap > min(self._rounding, inquiry.tolerance):
-                    self._finished = not inquiry.is_rounding()
-                    self._rounding = max(self._rounding, min(2 * gap, inquiry.tolerance))
+    def run_pending(self) -> None:
+        pending, self._pending = self._pending, []
+        for sample in pending:
+            with self._runner.checking():
+                diagnosis = _Diagnosis(self._runner, sample)
+                gap = 0.0 if self._finished else diagnosis.first_gap()
+                if gap > min(self._rounding, diagnosis.tolerance):
+                    self._finished = not diagnosis.is_rounding()
+                    self._rounding = max(self._rounding, min(2 * gap, diagnosis.tolerance))
 
 
 def _groups(counted: list[int], thorough: bool) -> list[list[int]]:
-    """Last first: those meet a full expert, and coupling may run in either direction."""
+    """Last first: those are dropped by a full expert, and coupling may run in either direction."""
     backwards = counted[::-1]
     if thorough or len(counted) <= 2:
         return [group for group in (backwards[::2], backwards[1::2]) if group]
-    return [backwards[: max(2, min(len(counted) // 8, _MOST_WITNESSES))]]
+    return [backwards[: max(2, min(len(counted) // 8, _MOST_SAMPLED))]]
 
 
-def _some(outputs: Tensor) -> Tensor:
+def _subsampled(outputs: Tensor) -> Tensor:
     numbers = outputs.reshape(len(outputs), -1)
     return numbers[:, :: numbers.shape[1] // _MOST_NUMBERS_KEPT | 1]
 
 
-def _numbers(prediction: Prediction) -> Tensor:
+def _signature(prediction: Prediction) -> Tensor:
     """Some of each example's outputs, and its weight, which may be computed from the batch too."""
-    numbers, mask = _some(prediction.outputs.detach()), prediction.mask
+    numbers, mask = _subsampled(prediction.outputs.detach()), prediction.mask
     if mask is None or not mask.is_floating_point():
         return numbers
     return torch.cat([widen(numbers), _weights(prediction).view(-1, 1)], dim=1)
@@ -149,16 +149,16 @@ def _coupled(evidence: str) -> UnsupportedError:
     )
 
 
-class _Inquiry:
-    """Why some witnesses give other outputs in other company."""
+class _Diagnosis:
+    """Finds why a sample's outputs differ in another batch."""
 
-    def __init__(self, runner: Runner, witnesses: _Witnesses) -> None:
+    def __init__(self, runner: Runner, sample: _Sample) -> None:
         self._runner = runner
-        self._witnesses = witnesses
-        self._places = witnesses.places
-        self._everyone = list(range(count_examples(witnesses.chunk)))
-        self._company = witnesses.places
-        self.tolerance = max(map(agreement_tolerance, runner.habits.dtypes or [torch.float32]))
+        self._sample = sample
+        self._places = sample.places
+        self._all = list(range(count_examples(sample.chunk)))
+        self._rerun_with = sample.places
+        self.tolerance = max(map(agreement_tolerance, runner.trace.dtypes or [torch.float32]))
 
     def first_gap(self) -> float:
         try:
@@ -167,19 +167,19 @@ class _Inquiry:
             raise
         except Exception as error:
             raise _coupled(f"it fails on fewer of them ({error})") from error
-        if seen.outputs.shape[1:] != self._witnesses.shape:
+        if seen.outputs.shape[1:] != self._sample.shape:
             # A model that trims padding gives the old shape again once all the examples are there.
-            self._company = self._places + self._everyone
-            seen = self._predict(self._company)
-            if seen.outputs.shape[1:] != self._witnesses.shape:
+            self._rerun_with = self._places + self._all
+            seen = self._predict(self._rerun_with)
+            if seen.outputs.shape[1:] != self._sample.shape:
                 raise _coupled("each has more outputs in a larger batch")
-        return _gap(_numbers(seen)[: len(self._places)], self._witnesses.numbers)
+        return _gap(_signature(seen)[: len(self._places)], self._sample.numbers)
 
     def is_rounding(self) -> bool:
-        """Coupling is refused. After noise or a warning, further checks would say nothing new."""
+        """Raises on coupling. False after noise or a warning, when more checks are useless."""
         expected = self._in_chunk()
         if _gap(self._in_chunk(), expected) > _SUSPECT_GAP / 100:
-            self._look_behind_noise()
+            self._check_despite_noise()
             return False
         gaps = list(map(_gap, self._apart().split(1), expected.split(1)))
         gap = max(gaps)
@@ -187,9 +187,9 @@ class _Inquiry:
         if gap > self.tolerance and self.tolerance < agreement_tolerance(torch.bfloat16):
             raise _coupled(_CHANGES)
         suspects = [n for n, each in enumerate(gaps) if each > _SUSPECT_GAP]
-        for witness in sorted(suspects, key=gaps.__getitem__)[-2:]:
-            place, own = self._places[witness], expected[witness][None]
-            copies = self._counted([place] * len(self._everyone))  # at one size, rounding stays
+        for number in sorted(suspects, key=gaps.__getitem__)[-2:]:
+            place, own = self._places[number], expected[number][None]
+            copies = self._counted([place] * len(self._all))  # at one size, rounding stays
             if copies.shape[1:] != own.shape[1:]:
                 continue
             if gap > self.tolerance and (_gap(copies, own) > self.tolerance or self._counts(place)):
@@ -209,40 +209,42 @@ class _Inquiry:
         two, four = (self._counted([place] * size)[:1] for size in (2, 4))
         return two.shape != four.shape or _gap(four, two) > self.tolerance
 
-    def _look_behind_noise(self) -> None:
+    def _check_despite_noise(self) -> None:
         """First with the same noise, if torch's stream holds it, and then on average."""
         place = self._places[0]
-        same_size = (self._everyone, self._everyone, [place] * len(self._everyone))
+        same_size = (self._all, self._all, [place] * len(self._all))
         (first, state), (again, _), (copies, copies_state) = map(self._replayed, same_size)
         is_same_noise = torch.equal(first, again) and torch.equal(state, copies_state)
         comparable = is_same_noise and copies.shape == first.shape
         coupled = comparable and _gap(copies[place][None], first[place][None]) > self.tolerance
         (spread, mean), (other_spread, other_mean) = (
-            torch.std_mean(torch.stack([widen(_some(run())) for _ in range(_NOISY_RUNS)]), dim=0)
+            torch.std_mean(
+                torch.stack([widen(_subsampled(run())) for _ in range(_NOISY_RUNS)]), dim=0
+            )
             for run in (self._in_chunk, self._apart)
         )
         beyond_noise = (mean - other_mean).norm() > _DEVIATIONS * spread.hypot(other_spread).norm()
         if coupled or (beyond_noise and _gap(other_mean, mean) > self.tolerance):
-            raise _coupled(f"beneath its noise, {_CHANGES}")
+            raise _coupled(f"apart from its noise, {_CHANGES}")
 
     def _replayed(self, examples: list[int]) -> tuple[Tensor, Tensor]:
-        """The outputs from the random stream as it is, and how far they moved it."""
-        with self._runner.aside():
+        """The outputs from the present random state, and the state after the run."""
+        with self._runner.checking():
             return self._counted(examples), torch.get_rng_state()
 
     def _in_chunk(self) -> Tensor:
-        return self._counted(self._everyone)[self._places]
+        return self._counted(self._all)[self._places]
 
     def _apart(self) -> Tensor:
-        return self._counted(self._company)[: len(self._places)]
+        return self._counted(self._rerun_with)[: len(self._places)]
 
     def _counted(self, examples: list[int]) -> Tensor:
         prediction = self._predict(examples)
         if prediction.distribution is None:
             with suppress(LimpetError):  # such as the NaN of one example's deviation from itself
-                return self._witnesses.bind(prediction).counted_outputs().nan_to_num(0, 0, 0)
+                return self._sample.bind(prediction).counted_outputs().nan_to_num(0, 0, 0)
         return prediction.outputs.detach().nan_to_num(0, 0, 0) * _weights(prediction)
 
     def _predict(self, examples: list[int]) -> Prediction:
-        part = take(self._witnesses.chunk, torch.tensor(examples, device="cpu"))
-        return self._runner.predict(part, widened=self._witnesses.widened)
+        part = take(self._sample.chunk, torch.tensor(examples, device="cpu"))
+        return self._runner.predict(part, widened=self._sample.widened)

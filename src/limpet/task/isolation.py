@@ -26,12 +26,12 @@ def isolated(
         for parameter in parameters:
             stack.callback(parameter.requires_grad_, parameter.requires_grad)
             parameter.requires_grad_()
-            if hooks := parameter._backward_hooks:  # they clip or mask what training applies
+            if hooks := parameter._backward_hooks:  # such as training's gradient clipping
                 stack.callback(hooks.update, hooks.copy())
                 hooks.clear()
 
         if any(isinstance(module, nn.RNNBase) for module in model.modules()):
-            # The fused kernels hide their steps, and cuDNN's has no backward in evaluation mode.
+            # A fused kernel is one opaque node, and cuDNN's has no backward in evaluation mode.
             for backend in (torch.backends.cudnn, torch.backends.mkldnn):
                 stack.callback(setattr, backend, "enabled", backend.enabled)
                 backend.enabled = False  # type: ignore[attr-defined]

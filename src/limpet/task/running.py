@@ -1,4 +1,4 @@
-"""Running the model on a batch, as often as need be, without harm to the batch."""
+"""Running the model on a batch any number of times, without modifying the batch."""
 
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -10,12 +10,18 @@ from torch import nn
 from limpet.data.batches import Batch, Whole, count_examples, take
 from limpet.data.nesting import tensors, to_device
 from limpet.data.predictions import Forward, Prediction, Predictor, check_prediction
-from limpet.task.habits import Habits, Sources
-from limpet.task.rehearsal import Seen, as_in_training, has_keyed_caches, training_reaches_more
+from limpet.support.modes import forked_rng
+from limpet.task.tracing import ForwardTrace, Sources
+from limpet.task.training_mode import (
+    Traced,
+    as_in_training,
+    has_keyed_caches,
+    training_reaches_more,
+)
 
 
 class Runner:
-    """The first run is watched, and `habits` and `sources` say what it showed."""
+    """The first run is traced, and `trace` and `sources` hold the result."""
 
     def __init__(
         self,
@@ -27,64 +33,67 @@ class Runner:
     ) -> None:
         self.model = model
         self.forward = forward
-        self.habits = Habits(nn.Module())
+        self.trace = ForwardTrace(nn.Module())
         self.sources: Sources | None = None
         self._measured = measured
         self._has_caches = False
-        self._watched: set[Hashable] = set()
+        self._traced_shapes: set[Hashable] = set()
         self._as_in_training = False
         self._predictor = Predictor(model, forward, losses=losses)
         self._writes_to_batch: bool | None = None
         self._counted: tuple[Whole, bool, Prediction] | None = None
 
     def run(self, batch: Batch, examples: int | None, *, widened: bool) -> Prediction:
-        """What the model gives, unchecked."""
+        """The model's prediction, unchecked."""
 
-        def watch() -> Seen:
-            with self._lent(batch, widened) as moved, Habits(self.model, tensors(moved)) as habits:
+        def run_traced() -> Traced:
+            with (
+                self._on_device(batch, widened) as moved,
+                ForwardTrace(self.model, tensors(moved)) as trace,
+            ):
                 prediction = self._predictor(moved, examples)
-            return prediction, habits, habits.sources([prediction.outputs])
+            return prediction, trace, trace.sources([prediction.outputs])
 
-        if self._needs_watching(batch):
-            seen = watch()
+        if self._needs_trace(batch):
+            traced = run_traced()
             if self.sources is None:
-                _, self.habits, self.sources = seen
+                _, self.trace, self.sources = traced
                 self._has_caches = bool(self._measured) and has_keyed_caches(self.model)
-            if not self._measured or not self._rehearse(seen, watch):
-                return seen[0]
-            del seen
+            if not self._measured or not self._check_training_mode(traced, run_traced):
+                return traced[0]
+            del traced
         mode = as_in_training(self.model) if self._as_in_training else nullcontext()
-        with self._lent(batch, widened) as moved, mode:
+        with self._on_device(batch, widened) as moved, mode:
             return self._predictor(moved, examples)
 
-    def _needs_watching(self, batch: Batch) -> bool:
+    def _needs_trace(self, batch: Batch) -> bool:
         """The first run does. With caches, so does each new shape, which may have its own entry."""
         if self.sources is not None and (
             not self._has_caches or self._as_in_training or not torch.is_grad_enabled()
         ):
             return False
         shapes = tuple(tensor.shape for tensor in tensors(batch) if not tensor.is_nested)
-        is_new = shapes not in self._watched
-        self._watched.add(shapes)
+        is_new = shapes not in self._traced_shapes
+        self._traced_shapes.add(shapes)
         return is_new or self.sources is None
 
-    def _rehearse(self, seen: Seen, watch: Callable[[], Seen]) -> bool:
+    def _check_training_mode(self, traced: Traced, run_traced: Callable[[], Traced]) -> bool:
         self._writes_to_batch, writes = None, self._writes_to_batch  # training may write to it
-        self._as_in_training = training_reaches_more(self.model, self._measured, seen, watch)
+        self._as_in_training = training_reaches_more(self.model, self._measured, traced, run_traced)
         self._writes_to_batch = self._writes_to_batch or writes
         return self._as_in_training
 
-    def glance(self, batch: Batch, *, widened: bool, graph: bool) -> torch.Size:
-        """The shape of the outputs. Only a run with a graph fills a model's caches soundly."""
+    def output_shape(self, batch: Batch, *, widened: bool, graph: bool) -> torch.Size:
+        """The shape of the outputs. Only a run with a graph fills a model's caches correctly."""
         examples = count_examples(batch)
         if not graph:
             # The forward pass may need a graph of its own.
-            with suppress(RuntimeError), self.aside(), self._lent(batch, widened) as moved:
+            with suppress(RuntimeError), self.checking(), self._on_device(batch, widened) as moved:
                 return self._predictor(moved, examples).outputs.shape
         return self.run(batch, examples, widened=widened).outputs.shape
 
     @contextmanager
-    def _lent(self, batch: Batch, widened: bool) -> Iterator[Batch]:
+    def _on_device(self, batch: Batch, widened: bool) -> Iterator[Batch]:
         """Examples are run many times, so a model that writes to them gets a copy."""
         device = next(self.model.parameters()).device
         copy = self._writes_to_batch is not False
@@ -95,25 +104,25 @@ class Runner:
         self._writes_to_batch = self._writes_to_batch or written
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
-        """For the runs of a check, which leave the random stream alone and need no graph."""
+    def checking(self) -> Iterator[None]:
+        """For the runs of a check, which restore the random state and need no graph."""
         device = next(self.model.parameters()).device
         with (
-            torch.random.fork_rng([device.index] if device.type == "cuda" else []),
-            torch.set_grad_enabled(self.habits.differentiates),
+            forked_rng([device]),
+            torch.set_grad_enabled(self.trace.differentiates),
         ):
             yield
 
     def count(self, batch: Batch, reason: str, *, widened: bool) -> Whole:
-        """Take a batch whole. The run that counts its examples serves its first `predict` too."""
+        """Mark a batch as uncut. The run that counts its examples is reused by `predict`."""
         prediction = self.run(batch, None, widened=widened)
         check_prediction(prediction, None, reason)
         whole = Whole(batch, reason, torch.arange(len(prediction.outputs), device="cpu"))
         self._counted = whole, widened, prediction
         return whole
 
-    def peek(self) -> Prediction:
-        """What `count` has just seen."""
+    def counted_prediction(self) -> Prediction:
+        """That of the latest `count`."""
         assert self._counted is not None
         return self._counted[2]
 

@@ -167,7 +167,7 @@ class Inverses(QuadraticForm):
 
     @classmethod
     def solver(cls, terms: Sequence[Self], damping: float) -> Solve:
-        """An approximate, positive definite `b → (Σ C + damping)⁻¹ b` for terms on the same weights."""
+        """Approximately `b → (Σ C + damping)⁻¹ b`, positive definite. The terms share weights."""
         diagonals = [term.diagonal() for term in terms]
         totals = {name: sum((d[name] for d in diagonals), damping) for name in diagonals[0]}
         return lambda b: {

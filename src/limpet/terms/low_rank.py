@@ -149,7 +149,7 @@ class LowRank(LayerForm, Term):
         return replace(self.scaled(decay), sum_scale=self.sum_scale * decay)
 
     def absorb(self, newer: Self) -> Self | None:
-        """The product that has the partial traces of the sum, truncated to `merged_rank` columns."""
+        """The product with the partial traces of the sum, truncated to `merged_rank` columns."""
         rank = self.merged_rank
         if rank is None or not self._same_layer(newer):
             return None

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from limpet.errors import BadTypeError, BadValueError
 from limpet.support.precision import wide_dtype
-from limpet.support.quantised import outline
+from limpet.support.quantised import true_shape
 from limpet.weights.changes import Change, through_factors
 from limpet.weights.parameters import named_parameters, unwrap
 
@@ -55,8 +55,8 @@ class Adapter:
                     f"An adapter's `{role}` must be one of the model's own parameters, with two "
                     "axes or more. Pass it as it is, not a transpose, a slice or a copy."
                 )
-        tensors = (outline(self.weight), *self.factors)
-        weight, up, down = ((len(tensor), tensor.shape[1:].numel()) for tensor in tensors)
+        shapes = (true_shape(self.weight), self.up.shape, self.down.shape)
+        weight, up, down = ((shape[0], shape[1:].numel()) for shape in shapes)
         if up[1] != down[0] or (up[0], down[1]) != (weight[::-1] if self.transposed else weight):
             raise BadValueError(
                 f"An adapter's `up` {up} times its `down` {down} does not fit its weight {weight}. "
@@ -71,7 +71,7 @@ class Adapter:
 
 FindAdapters = Callable[[nn.Module], Iterable[Adapter]]
 Adapted = Mapping[Tensor, Sequence[Adapter]]
-"""Each weight that has adapters, with those that are switched on."""
+"""Each weight that has adapters, with those that are active."""
 
 
 def _found(model: nn.Module, find: FindAdapters) -> list[Adapter]:
@@ -87,9 +87,9 @@ def _found(model: nn.Module, find: FindAdapters) -> list[Adapter]:
 def adapted_weights(model: nn.Module, find: FindAdapters | None) -> Adapted:
     adapted: dict[Tensor, list[Adapter]] = {}
     for adapter in () if find is None else _found(model, find):
-        switched_on = adapted.setdefault(adapter.weight, [])
+        active = adapted.setdefault(adapter.weight, [])
         if adapter.scale:
-            switched_on.append(adapter)
+            active.append(adapter)
     return adapted
 
 

@@ -1,4 +1,4 @@
-"""Where a weight stood when a task ended, and how far it has moved since."""
+"""A weight's value when a task ended, and its change since."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -65,12 +65,12 @@ class Anchor:
         return self.base is None
 
     def with_copy(self, base: Tensor) -> "Anchor":
-        """The same place, with a copy of the base, which may then change."""
+        """The same anchor, with a copy of the base, which may then change."""
         values = _snapshot(base)
         return Anchor(values if self.values is None else values.add_(self.values), self.adapters)
 
     def without_copy(self, base: Tensor) -> "Anchor":
-        """The same place, as seen from a base that will not change."""
+        """The same anchor, relative to a base that will not change."""
         assert self.values is not None
         rest = self.values - base
         return Anchor(rest if rest.any() else None, self.adapters, Fingerprint.of(base))
@@ -84,15 +84,15 @@ class Anchor:
     def thin_change(self, weight: Tensor, adapters: Sequence[Adapter]) -> Thin | None:
         """The change if the adapters alone have made it, or else None."""
         if self.values is not None:
-            untouched = self.base is None and not weight.requires_grad
-            if not (untouched and torch.equal(weight.to(self.values.dtype), self.values)):
+            unchanged = self.base is None and not weight.requires_grad
+            if not (unchanged and torch.equal(weight.to(self.values.dtype), self.values)):
                 return None
         return self._adapters_change(weight, adapters)
 
     def change(
         self, weight: Tensor, adapters: Sequence[Adapter], out: Tensor | None = None
     ) -> Tensor:
-        """The change multiplied out, in `out` if that is given."""
+        """The dense change, in `out` if that is given."""
         if self.values is None:
             change = _zeros(weight) if out is None else out.zero_()
         elif self.base is None:
@@ -123,7 +123,7 @@ class Anchor:
         return Thin.sum(parts)
 
     def flattened(self, like: Tensor) -> Tensor:
-        """`values` with the adapters multiplied out. The base is left out if it is not copied."""
+        """`values` with the adapters' products added. The base is left out if it is not copied."""
         values = self.values
         if values is not None and not self.adapters:
             return values
@@ -133,7 +133,7 @@ class Anchor:
         return total
 
     def fitted(self, weight: Tensor) -> "Anchor":
-        """On the weight's device and in its dtype. A part that it has grown has not moved."""
+        """On the weight's device and in its dtype. Its new entries count as unchanged."""
         device, dtype = weight.device, wide_dtype(weight)
         values, adapters = self.values, self.adapters
         if values is not None and values.shape != weight.shape:
@@ -158,7 +158,7 @@ def _zeros(like: Tensor) -> Tensor:
 
 
 def _nearest(factor: Tensor, past: list[Tensor]) -> int | None:
-    """Any pairing gives the same change. That of an adapter with its own past rounds least."""
+    """Any pairing gives the same change. Pairing an adapter with its own past rounds least."""
     fitting = [index for index, old in enumerate(past) if old.shape == factor.shape]
     if len(fitting) < 2:
         return next(iter(fitting), None)

@@ -1,4 +1,4 @@
-"""A weight less its anchor: dense, or as two thin factors that are never multiplied out."""
+"""A weight minus its anchor: dense, or as two low-rank factors whose product is never formed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class Thin:
         return Thin(self.left * factor, self.right, self.shape)
 
     def dense(self) -> Tensor:
-        """The product, multiplied out."""
+        """The product as a dense tensor."""
         return (self.left @ self.right).view(self.shape)
 
     def add_to(self, values: Tensor) -> Tensor:

@@ -81,7 +81,7 @@ def find(model: nn.Module, name: str) -> Tensor | None:
 
 
 def values_of(model: nn.Module, name: str) -> Tensor:
-    """The parameter of that name, or this process's part, or the numbers that it stands for."""
+    """The parameter's values: this process's shard, dequantised if need be."""
     parameter = find(model, name)
     assert parameter is not None
     if is_quantised(parameter):

@@ -18,7 +18,7 @@ def layers_with_statistics(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def freeze_statistics(model: nn.Module) -> ExitStack:
-    """Hold the running statistics of batch norm and instance norm still, whatever `train()` says.
+    """Freeze the running statistics of batch norm and instance norm, whatever `train()` says.
 
     Those layers then normalise as they do in evaluation mode, and their weights and biases go on
     training. It lasts until the result's `close()`, or to the end of a `with` block.

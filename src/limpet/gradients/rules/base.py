@@ -20,7 +20,7 @@ class Site(ABC):
 
     name: str
     passes_at_once = 1
-    """How many backward passes are worth holding back, to share the work of `prepare`."""
+    """How many backward passes are worth buffering, to share the work of `prepare`."""
     row_axes: tuple[int, ...] = (0,)
     """The axes of the output that number its rows."""
     span: slice | None = None
@@ -71,7 +71,7 @@ class Site(ABC):
         """A new tensor (examples, *operand_shape), from (examples, positions, ...) arguments."""
 
     def release(self, *, needed_again: bool) -> None:
-        """Let `inputs` go. What a checkpoint has recomputed goes even if it is needed again."""
+        """Free `inputs`. What a checkpoint has recomputed is freed even if it is needed again."""
         if self._saved_under_hooks or not needed_again:
             vars(self).pop("inputs", None)
 

@@ -1,4 +1,4 @@
-"""The header that all formats share, and the choice between them."""
+"""The header that all formats share."""
 
 import json
 from collections.abc import Mapping
@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from limpet.errors import LimpetError, MismatchError, NewerFormatError, UnreadableError
-from limpet.penalty.formats import first, second
+from limpet.penalty.formats import format1, format2
 from limpet.penalty.formats.reading import Reader
 from limpet.penalty.held import Held
 from limpet.penalty.state import State
 from limpet.weights.record import ModelRecord
 
 HEADER_KEY = "limpet"
-_DECODERS = {1: first.decode, 2: second.decode}
+_DECODERS = {1: format1.decode, 2: format2.decode}
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, RuntimeError, OverflowError)
 
 
@@ -21,16 +21,15 @@ _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, RuntimeError, 
 class Saved:
     state: State
     settings: dict[str, Any]
-    """What gives the curvature its meaning."""
+    """Those that the curvature's values depend on."""
 
 
 def encode(saved: Saved, notes: dict[str, Any]) -> dict[str, Any]:
-    """In the oldest format that can hold it, for older versions to read. Notes are for people."""
+    """In format 2. The notes are for people, and are never read."""
     state = saved.state
-    oldest = first.encode(state.held, saved.settings)
-    entries, tensors = oldest or second.encode(state.held)
+    entries, tensors = format2.encode(state.held)
     header = {
-        "format": 1 if oldest else 2,
+        "format": 2,
         "settings": saved.settings,
         "notes": notes,
         "history": state.history,
@@ -47,7 +46,7 @@ def encode(saved: Saved, notes: dict[str, Any]) -> dict[str, Any]:
 
 
 def decode(encoded: Any, source: str, settings: dict[str, Any] | None = None) -> Saved:
-    """What must be whole and sound, and made with these settings if any are given.
+    """A validated state, which must have been made with `settings` if those are given.
 
     `source` begins each message, as in "The file x".
     """
@@ -56,7 +55,7 @@ def decode(encoded: Any, source: str, settings: dict[str, Any] | None = None) ->
             f"{source} is not a limpet penalty. Pass what `penalty.save` or `penalty.state_dict` "
             "produced."
         )
-    reader = Reader({key: value for key, value in encoded.items() if key != HEADER_KEY}, source)
+    reader = Reader(encoded, source)
     try:
         header = json.loads(encoded[HEADER_KEY])
         _check_format(header["format"], reader)
@@ -99,8 +98,8 @@ def _read_state(header: dict[str, Any], reader: Reader) -> State:
     treatments = {name: str(entry["treatment"]) for name, entry in header["parameters"].items()}
     history = tuple((str(summary), count) for summary, count in header["history"])
     counts = [*(size + 1 for shape in shapes.values() for size in shape), *(n for _, n in history)]
-    whole_numbers = all(type(count) is int and count > 0 for count in counts)
-    reader.require(whole_numbers, "a size or a count is no whole number")
+    are_positive = all(type(count) is int and count > 0 for count in counts)
+    reader.require(are_positive, "a size or a count is not a positive integer")
     reader.require(history or not shapes, "it holds parameters but no task")
     everything = tuple(_DECODERS[header["format"]](header, shapes, reader))
     for held in everything:

@@ -10,15 +10,15 @@ from limpet.errors import UnreadableError
 from limpet.support.tensors import all_finite
 
 Shapes = dict[str, tuple[int, ...]]
-Encoded = tuple[dict[str, Any], dict[str, Tensor]]
-"""Entries of the header, and tensors."""
 
 
 class Reader:
-    """Each tensor is taken once, so those that are left over show."""
+    """Each tensor is taken once, so that `unread` lists the unexpected ones."""
 
     def __init__(self, tensors: Mapping[str, Any], source: str) -> None:
-        self.unread = dict(tensors)
+        self.unread: dict[str, Any] = {
+            key: value for key, value in tensors.items() if not isinstance(value, str)
+        }
         self.source = source
 
     def damaged(self, cause: object) -> UnreadableError:

@@ -1,4 +1,4 @@
-"""How many examples of a batch fit the memory budget at once."""
+"""How many examples of a batch fit the memory cap at once."""
 
 import math
 from collections import OrderedDict
@@ -17,7 +17,7 @@ _Shapes = tuple[tuple[int, ...], ...]
 
 
 def example_bytes(plan: Plan, outputs: Tensor, passes: int) -> int:
-    """One example's activations, the δ that are held back, and the work on its outputs."""
+    """One example's activations, the δ that are buffered, and the work on its outputs."""
     held: dict[Node, int] = {}
     for uses in plan.uses.values():
         for use in uses:
@@ -29,7 +29,7 @@ def example_bytes(plan: Plan, outputs: Tensor, passes: int) -> int:
     return max(1, numbers * wide_dtype(outputs).itemsize // len(outputs))
 
 
-class Footprints:
+class MemoryUse:
     """The bytes that an example takes, by the shapes of its tensors."""
 
     def __init__(self) -> None:

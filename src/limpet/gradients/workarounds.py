@@ -1,4 +1,4 @@
-"""Hooks that make a graph's backward pass safe to read."""
+"""Hooks that work around kernels whose backward pass would corrupt the gradients."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from limpet.gradients.graph import Graph, Node, operation, output_shape
 Gradients = tuple[Tensor | None, ...]
 
 
-def repair(graph: Graph) -> None:
+def add_workarounds(graph: Graph) -> None:
     for node in graph.custom:
         node.register_prehook(_copies)
     for node in graph.nodes:
@@ -27,8 +27,8 @@ def _is_ambiguous(node: Node) -> bool:
 
 
 def _batch_norm_again(results: Gradients, gradients: Gradients) -> Gradients | None:
-    """PyTorch's CPU kernel can misread the memory format if an axis has length one. Three axes
-    leave it no choice."""
+    """PyTorch's CPU kernel can misread the memory format if an axis has length one. With three
+    axes it cannot."""
     node: Node = torch._C._current_autograd_node()
     delta = gradients[0]
     if delta is None:

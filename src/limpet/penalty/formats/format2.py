@@ -1,4 +1,4 @@
-"""Format 2: terms of any structure under their tags, and anchors that may rest on a base."""
+"""Format 2: terms of any structure under their tags, and anchors that may omit their base."""
 
 from collections.abc import Iterator, Sequence
 from math import prod
@@ -7,11 +7,15 @@ from typing import Any
 from torch import Tensor
 
 from limpet.errors import UnreadableError
-from limpet.penalty.formats.reading import Encoded, Reader, Shapes
+from limpet.penalty.formats.reading import Reader, Shapes
 from limpet.penalty.held import Held
+from limpet.support.headers import nested
 from limpet.terms.base import TAGS, Term
 from limpet.weights.anchors import Anchor, PastAdapter
 from limpet.weights.fingerprints import Fingerprint
+
+Encoded = tuple[dict[str, Any], dict[str, Tensor]]
+"""Entries of the header, and tensors."""
 
 
 def encode(everything: Sequence[Held]) -> Encoded:
@@ -21,14 +25,14 @@ def encode(everything: Sequence[Held]) -> Encoded:
         for number, term in enumerate(held.terms):
             values, parts = term.encode()
             terms.append({"values": values, "tensors": list(parts)})
-            own |= _under(f"term/{number}", parts)
+            own |= nested(f"term/{number}", parts)
         for name in held.names:
             anchors[name], parts = _encode_anchor(held.anchors[name])
-            own |= _under(f"anchor/{name}", parts)
+            own |= nested(f"anchor/{name}", parts)
         if held.offset is not None:
             own["offset"] = held.offset
         records.append({"tag": held.structure.tag, "terms": terms, "anchors": anchors})
-        tensors |= _under(f"held/{index}", own)
+        tensors |= nested(f"held/{index}", own)
     return {"held": records}, tensors
 
 
@@ -37,7 +41,7 @@ def _encode_anchor(anchor: Anchor) -> Encoded:
     if anchor.base is not None:
         tensors["fingerprint"] = anchor.base.rows
     for number, past in enumerate(anchor.adapters):
-        tensors |= _under(f"adapter/{number}", {"up": past.up, "down": past.down})
+        tensors |= nested(f"adapter/{number}", {"up": past.up, "down": past.down})
     record = {
         "values": anchor.values is not None,
         "rounding": anchor.base and anchor.base.rounding,
@@ -47,10 +51,6 @@ def _encode_anchor(anchor: Anchor) -> Encoded:
         ],
     }
     return record, tensors
-
-
-def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {f"{prefix}/{key}": tensor for key, tensor in tensors.items()}
 
 
 def decode(header: dict[str, Any], shapes: Shapes, reader: Reader) -> Iterator[Held]:
@@ -87,7 +87,9 @@ def _anchor(record: dict[str, Any], shape: tuple[int, ...], reader: Reader, pref
     values = reader.take(f"{prefix}/values", shape) if record["values"] else None
     base = None
     if values is None or record["rounding"] is not None:
-        reader.require(0 < record["rounding"] < 1, f"the rounding of {prefix!r} is no fraction")
+        reader.require(
+            0 < record["rounding"] < 1, f"the rounding of {prefix!r} is not between 0 and 1"
+        )
         base = Fingerprint(reader.take(f"{prefix}/fingerprint", shape[:1]), record["rounding"])
     adapters = []
     for number, entry in enumerate(record["adapters"]):

@@ -1,4 +1,4 @@
-"""Running the model as in training, but without dropout and without a trace.
+"""Running the model in training mode, but without dropout and without side effects.
 
 In evaluation mode some models take a shortcut that has no graph: a cached tensor, or forces with
 `create_graph=self.training`. Training then reaches a parameter in a way that measuring would not.
@@ -17,23 +17,24 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from limpet.data.predictions import Prediction
+from limpet.distributed.processes import is_collective
 from limpet.errors import NotHeldWarning, UnsupportedError
 from limpet.support.modes import kept_attributes, takes_mode
 from limpet.support.precision import agreement_tolerance, widen
-from limpet.task.habits import Habits, Sources
+from limpet.task.tracing import ForwardTrace, Sources
 
 _IN_PLACE_OPERATORS = {f"__{name}__" for name in ("set", "setitem", "iadd", "isub", "imul")}
 _IN_PLACE_OPERATORS |= {"__itruediv__", "__idiv__", "__ipow__"}
 _SDPA_DROPOUT = 4
 
-Seen = tuple[Prediction, Habits, Sources]
+Traced = tuple[Prediction, ForwardTrace, Sources]
 
 
 class _UnsafeError(UnsupportedError):
     """Training mode would do what cannot be undone."""
 
 
-class _Harmless(TorchFunctionMode):
+class _NoSideEffects(TorchFunctionMode):
     """Skips dropout, and stops before a parameter is written or another process is called."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -57,7 +58,7 @@ class _Harmless(TorchFunctionMode):
         written = written if isinstance(written, list | tuple) else [written]
         if any(isinstance(t, Tensor) and _storage(t) in self._storages for t in written):
             raise _UnsafeError("In training mode, the model's forward pass rewrites a parameter.")
-        if str(getattr(func, "__module__", "")).startswith("torch.distributed"):
+        if is_collective(func):
             raise _UnsafeError("In training mode, the model's forward pass calls other processes.")
         return func(*args, **kwargs)
 
@@ -75,7 +76,7 @@ def as_in_training(model: nn.Module) -> Iterator[None]:
     own calls only, since a parent module may read them.
     """
     modules = list(model.modules())
-    with kept_attributes(model), _Harmless(model):
+    with kept_attributes(model), _NoSideEffects(model):
         for module in modules:
             buffers = module._buffers
             buffers.update({name: b.clone() for name, b in buffers.items() if b is not None})
@@ -114,23 +115,23 @@ def has_keyed_caches(model: nn.Module) -> bool:
 def training_reaches_more(
     model: nn.Module,
     measured: Collection[str],
-    seen: Seen,
-    watch: Callable[[], Seen],
+    traced: Traced,
+    run_traced: Callable[[], Traced],
 ) -> bool:
     """Whether to measure `as_in_training`, since that gives the same outputs with more of a graph.
 
-    If it reaches more but gives other outputs, there is no right value to give, and it warns.
+    If it reaches more but gives other outputs, neither mode gives the right value, so it warns.
     """
-    prediction, habits, sources = seen
+    prediction, trace, sources = traced
     unreached = [name for name in measured if name not in sources.parameters]
     if not (unreached or sources.detached or sources.stored):
         return False
     # Nothing goes backward from this run, so it need not keep its activations.
-    forgetful = torch.autograd.graph.saved_tensors_hooks(lambda _: None, torch.as_tensor)
+    not_saving = torch.autograd.graph.saved_tensors_hooks(lambda _: None, torch.as_tensor)
     try:
-        with _same_streams() as drew, nullcontext() if habits.differentiates else forgetful:
+        with _restored_rng() as drew, nullcontext() if trace.differentiates else not_saving:
             with as_in_training(model):
-                rehearsed, _, trained = watch()
+                in_training, _, trained = run_traced()
             is_noisy = drew()
     except torch.OutOfMemoryError:
         raise
@@ -139,7 +140,7 @@ def training_reaches_more(
         merged = [n for n, owner in owners.items() if type(owner).train is not nn.Module.train]
         if merged and isinstance(error, _UnsafeError):
             _warn(merged, "its module's `eval()` has merged it away. Call `model.train()` first")
-        elif habits.differentiates and (cut := [n for n in measured if n in sources.detached]):
+        elif trace.differentiates and (cut := [n for n in measured if n in sources.detached]):
             _warn(cut, _CREATE_GRAPH)
         return False
 
@@ -148,14 +149,14 @@ def training_reaches_more(
     has_cache = sources.stored > trained.stored
     if not gained and not has_cache:
         return False
-    if not is_noisy and _agree(prediction.outputs, rehearsed.outputs):
+    if not is_noisy and _agree(prediction.outputs, in_training.outputs):
         return True
-    # A parameter that only shapes the noise of training, such as a mask token, is no shortcut.
+    # A parameter that affects only training's noise, such as a mask token, needs no warning.
     missed = gained if has_cache or not is_noisy else [n for n in gained if n in attached]
     if missed:
         cause = "the model takes another path, or uses a tensor that it has cached. Clear the cache"
         cause += " with `model.train()`, or take that path in `forward=`"
-        _warn(missed, _CREATE_GRAPH if habits.differentiates else cause)
+        _warn(missed, _CREATE_GRAPH if trace.differentiates else cause)
     return False
 
 
@@ -180,8 +181,8 @@ def _agree(first: Tensor, second: Tensor) -> bool:
 
 
 @contextmanager
-def _same_streams() -> Iterator[Callable[[], bool]]:
-    """Puts the random streams back, and gives a function that tells whether they have moved."""
+def _restored_rng() -> Iterator[Callable[[], bool]]:
+    """Restores the random states afterwards. The function tells whether anything was drawn."""
     numpy = sys.modules.get("numpy")
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else range(0)
 

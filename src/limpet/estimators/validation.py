@@ -1,4 +1,4 @@
-"""What every estimate must pass, whoever wrote the estimator."""
+"""Validating what an estimator returns."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,12 +10,12 @@ from limpet.errors import ExtensionError, NotFiniteError
 from limpet.terms import Curvature, Term
 
 
-def sound(estimate: Any, parameters: Mapping[str, Tensor], estimator: str) -> Curvature:
+def validated(estimate: Any, parameters: Mapping[str, Tensor], estimator: str) -> Curvature:
     """The estimate, free of any autograd graph, or an error that names the estimator."""
 
     def broken(problem: object) -> ExtensionError:
         return ExtensionError(
-            f"The estimator {estimator} returned an unsound estimate: {problem}. Correct its "
+            f"The estimator {estimator} returned an invalid estimate: {problem}. Correct its "
             "`estimate`, and test it with `limpet.extend.check_estimator`."
         )
 
@@ -24,7 +24,7 @@ def sound(estimate: Any, parameters: Mapping[str, Tensor], estimator: str) -> Cu
     if not isinstance(estimate.terms, list | tuple):
         raise broken("its terms are no list (for diagonals by name, use `Curvature.of_diagonals`)")
     for term in estimate.terms:
-        if problem := _misfit(term, parameters):
+        if problem := _mismatch(term, parameters):
             raise broken(problem)
         try:
             term.check()
@@ -40,7 +40,7 @@ def sound(estimate: Any, parameters: Mapping[str, Tensor], estimator: str) -> Cu
     return replace(estimate, terms=terms, summary=str(estimate.summary))
 
 
-def _misfit(term: Any, parameters: Mapping[str, Tensor]) -> str | None:
+def _mismatch(term: Any, parameters: Mapping[str, Tensor]) -> str | None:
     if not isinstance(term, Term):
         return f"one of its terms is a {type(term).__name__}, and no limpet.extend.Term"
     for name, shape in term.shapes.items():

@@ -1,4 +1,4 @@
-"""Watching one forward pass, to learn which checks a model needs."""
+"""Tracing one forward pass, to learn which checks a model needs."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-# A capacity needs a choice, a ranking or a count.
+# Routing with a capacity needs a selection, a ranking or a count.
 _ROUTING = {"argmax", "argsort", "argwhere", "bincount", "kthvalue", "nonzero", "one_hot", "sort"}
 _ROUTING |= {"masked_select", "topk", "tolist", "unique"}
 _REDUCTIONS = {"amax", "amin", "max", "mean", "median", "min", "std", "sum", "var"}
@@ -32,8 +32,8 @@ class Sources:
     """How many tensors that were there before, and are no parameter, buffer or input."""
 
 
-class Habits(TorchFunctionMode):
-    """Notes what the model does while it is entered, and what each tensor is made of."""
+class ForwardTrace(TorchFunctionMode):
+    """Records which kinds of operation run, and what each tensor was computed from."""
 
     def __init__(self, model: nn.Module, inputs: Iterable[Tensor] = ()) -> None:
         super().__init__()
@@ -53,7 +53,7 @@ class Habits(TorchFunctionMode):
         self._stored: list[Tensor] = []
 
     def sources(self, outputs: Iterable[Tensor]) -> Sources:
-        """To be asked once, after the pass."""
+        """Call it once, after the pass."""
         every, detached = self._joined(outputs)
         self._bits, self._stored = {}, []
         self.routes |= bool(every & self._pooled)
