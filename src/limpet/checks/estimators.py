@@ -63,9 +63,8 @@ def check_estimator(
     before = _weights_and_gradients(model)
     penalty, loaded = (Penalty(model, estimator, strength=2.0) for _ in range(2))
     penalty.consolidate(batches, **options | _seeded())
-    for held in penalty._matching.state.held:
-        for term in held.terms:
-            check_term(term)
+    for term in penalty.terms():
+        check_term(term)
     require(
         torch.equal(_weights_and_gradients(model), before),
         "changed the model's `.grad`. Use `example_gradients` or `torch.autograd.grad`",

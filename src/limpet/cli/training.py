@@ -18,7 +18,7 @@ from limpet.cli.job import Job, log
 from limpet.cli.model_options import KeptFile
 from limpet.errors import BadValueError, MismatchError
 from limpet.integrations.transformers import PenaltyTrainer
-from limpet.support.writing import write_whole
+from limpet.support.writing import write_atomically
 
 _LEAST_STEPS, _MOST_EPOCHS = 60, 5
 _LORA_RANK, _LORA_ALPHA = 8, 16  # with a fixed alpha, one learning rate suits every rank
@@ -105,7 +105,7 @@ def fine_tune(
 def _require_same_run(job: Job, identity: dict[str, Any]) -> None:
     file = job.output.work / "run.json"
     if job.output.last_checkpoint() is None:
-        write_whole(file, json.dumps(identity).encode())
+        write_atomically(file, json.dumps(identity).encode())
     began = json.loads(file.read_text())
     if changed := [key.replace("_", "-") for key in identity if identity[key] != began.get(key)]:
         raise MismatchError(

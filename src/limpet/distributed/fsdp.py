@@ -46,7 +46,7 @@ class Shard:
         axis = self.axis if axis is None else axis
         return full.narrow(axis, start, min(self._longest, length - start))
 
-    def cut_out(self, full: Tensor, axis: int | None = None) -> Tensor:
+    def cut_copy(self, full: Tensor, axis: int | None = None) -> Tensor:
         """The same in memory of its own, so that the full tensor can be freed."""
         return self.cut(full, axis).clone(memory_format=torch.contiguous_format)
 
@@ -84,34 +84,34 @@ def is_receiver(to: int | None) -> bool:
 
 def local(tensor: Tensor) -> Tensor:
     """What this process holds of a tensor, in the same memory."""
-    return tensor._local_tensor if is_spread(tensor) else tensor  # type: ignore[attr-defined]
+    return tensor._local_tensor if is_distributed(tensor) else tensor  # type: ignore[attr-defined]
 
 
-def is_spread(tensor: Tensor) -> bool:
+def is_distributed(tensor: Tensor) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # slow to import, and no DTensor without
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def spread_like(parameter: Any, part: Tensor) -> Tensor:
+def distribute_like(parameter: Any, part: Tensor) -> Tensor:
     """The tensor that is sharded as the parameter is, and of which this process holds `part`."""
-    if not is_spread(parameter):
+    if not is_distributed(parameter):
         return part
     from torch.distributed.tensor import DTensor
 
     mesh, placements = parameter.device_mesh, parameter.placements
-    spread = DTensor.from_local(
+    tensor = DTensor.from_local(
         part.contiguous(), mesh, placements, shape=parameter.shape, stride=parameter.stride()
     )
-    return spread.to(parameter.device)  # an offloaded one is not on its mesh's device
+    return tensor.to(parameter.device)  # an offloaded one is not on its mesh's device
 
 
-def part_for(parameter: Any, values: Any) -> Tensor:
+def shard_for(parameter: Any, values: Any) -> Tensor:
     """The part of full or sharded values that matches this process's shard of a parameter."""
-    if is_spread(values):
-        if is_spread(parameter) and _shard(values) == _shard(parameter):
+    if is_distributed(values):
+        if is_distributed(parameter) and _shard(values) == _shard(parameter):
             return local(values)
         values = values.full_tensor()
-    return _shard(parameter).cut(values) if is_spread(parameter) else values
+    return _shard(parameter).cut(values) if is_distributed(parameter) else values
 
 
 def _shard(tensor: Any) -> Shard:
@@ -176,7 +176,7 @@ class Unit:
 
 @dataclass(frozen=True, eq=False)
 class Sharding:
-    """How a model is sharded. Read its parameters inside `at_rest`."""
+    """How a model is sharded. Read its parameters inside `sharded_parameters`."""
 
     units: list[Unit]
 
@@ -204,11 +204,11 @@ class Sharding:
 
     def shard(self, parameter: Tensor) -> Shard:
         """A parameter that FSDP ignores is a single shard, which every process holds."""
-        if is_spread(parameter):
+        if is_distributed(parameter):
             return _shard(parameter)
         return Shard(tuple(true_shape(parameter)), is_first_copy=self.group.rank() == 0)
 
-    def forget_gathered(self) -> None:
+    def reshard(self) -> None:
         """Drops the unsharded copies that FSDP may keep, which miss a change to the shards."""
         for unit in self.units:
             for group in _groups(unit._state):
@@ -240,7 +240,7 @@ def processes_of(model: nn.Module, group: Any = None) -> Processes:
     return Processes(sharding.group)
 
 
-def at_rest(model: nn.Module) -> AbstractContextManager[Any]:
+def sharded_parameters(model: nn.Module) -> AbstractContextManager[Any]:
     """Installs the sharded parameters. After a forward pass, FSDP leaves unsharded copies there."""
     unsharded = [each for state in _states() for each in _managed(state, unsharded=True)]
     if not unsharded:
@@ -296,7 +296,7 @@ def refuse_other_sharding(model: nn.Module) -> None:
             raise _refusal(what, "DeepSpeed ZeRO-3", "Use ZeRO stage 1 or 2, or `fully_shard`.")
         if hasattr(parameter, "_is_flat_param") or hasattr(parameter, "_fsdp_flattened"):
             raise _refusal(what, "FSDP1")
-        if is_spread(parameter) if own is None else own.is_dtensor:
+        if is_distributed(parameter) if own is None else own.is_dtensor:
             raise _refusal(what, "tensor parallelism", "Use `fully_shard` (FSDP2) alone.")
         if own is None or first is None:
             continue

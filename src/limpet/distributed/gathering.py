@@ -14,7 +14,7 @@ from operator import call
 import torch
 from torch import Tensor, nn
 
-from limpet.distributed.fsdp import Sharding, Unit, at_rest, local, refuse_other_sharding
+from limpet.distributed.fsdp import Sharding, Unit, local, refuse_other_sharding, sharded_parameters
 from limpet.distributed.processes import Processes
 from limpet.support.tensors import saved_for_backward
 
@@ -40,7 +40,7 @@ def whole_weights(model: nn.Module) -> Iterator[None]:
         yield
         return
     processes = Processes(sharding.group)
-    with at_rest(model), processes.all_or_none():
+    with sharded_parameters(model), processes.all_or_none():
         refuse_other_sharding(model)
         size = sum(p.numel() * p.dtype.itemsize for u in sharding.units for p in u.parameters)
         fits = size <= free_memory(sharding, processes) / 2
@@ -117,7 +117,7 @@ def flat_zeros(factors: Collection[Tensor]) -> dict[Tensor, Tensor]:
 
 def sum_flat(totals: Mapping[Tensor, Tensor], processes: Processes) -> None:
     if totals:
-        processes.add_up(next(iter(totals.values()))._base)  # type: ignore[arg-type]
+        processes.all_reduce(next(iter(totals.values()))._base)  # type: ignore[arg-type]
 
 
 def _join(sharding: Sharding, unit: Unit, to: int | None = None) -> list[Tensor]:

@@ -102,7 +102,7 @@ class Processes:
         self.agree()
         return self._exchange(value)
 
-    def add_up(self, values: Tensor) -> Tensor:
+    def all_reduce(self, values: Tensor) -> Tensor:
         """All-reduce in place, for a training step: it exchanges no statuses, so it waits once."""
         if self.size > 1:
             total = values.to(self._device)
@@ -162,7 +162,7 @@ class Processes:
             raise self._failure
         own = [status if rank == self.rank else 0 for rank in range(self.size)]
         self._in_sync = False  # and so it stays if the connection breaks
-        statuses = self.add_up(torch.tensor(own, device="cpu")).tolist()
+        statuses = self.all_reduce(torch.tensor(own, device="cpu")).tolist()
         if _FAILED in statuses:
             rank = statuses.index(_FAILED)
             cause = self._exchange(failure)[rank]
@@ -185,6 +185,12 @@ class Processes:
         distributed.all_gather_object(values, value, group=self._group)
         self._in_sync = True
         return values
+
+
+def world_group() -> Any:
+    """The group of all processes, or None if `torch.distributed` is not running."""
+    is_running = distributed.is_available() and distributed.is_initialized()
+    return distributed.group.WORLD if is_running else None
 
 
 def is_collective(function: Any) -> bool:

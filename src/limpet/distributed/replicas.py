@@ -52,4 +52,4 @@ def broadcast_weights(model: nn.Module, processes: Processes) -> None:
     for place, tensor in enumerate(plain):
         if any(other[place] != first[place] for other in others):
             own = tensor.detach().clone() if processes.rank == 0 else torch.zeros_like(tensor)
-            tensor.detach().copy_(processes.add_up(own))
+            tensor.detach().copy_(processes.all_reduce(own))

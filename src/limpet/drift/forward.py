@@ -124,7 +124,7 @@ class Evaluator:
     def predict(self, batch: Batch) -> Prediction:
         self._seed()
         unknown, graph = self._runner.sources is None, torch.is_grad_enabled()
-        with torch.set_grad_enabled(graph or unknown or self._runner.habits.differentiates):
+        with torch.set_grad_enabled(graph or unknown or self._runner.trace.differentiates):
             prediction = self._runner.predict(batch, widened=False)
         return prediction if graph else prediction.detached()
 
@@ -198,7 +198,7 @@ class Evaluator:
         """Where its outputs would be large."""
         with torch.enable_grad():  # the model may take gradients itself
             batch = cutting.prepare(batch, widened=False)
-        self._runner.forget()
+        self._runner.clear()
         if isinstance(batch, Whole):
             return [batch]
         each = max(tensor.shape[1:].numel() for tensor in tensors(batch))

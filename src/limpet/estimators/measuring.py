@@ -10,7 +10,13 @@ from torch import Tensor, nn
 
 from limpet.data.batches import Batch
 from limpet.data.predictions import Forward
-from limpet.distributed.fsdp import Sharding, at_rest, local, processes_of, spread_like
+from limpet.distributed.fsdp import (
+    Sharding,
+    distribute_like,
+    local,
+    processes_of,
+    sharded_parameters,
+)
 from limpet.distributed.gathering import GATHER_CHOICES
 from limpet.distributed.processes import Processes
 from limpet.estimators.base import Estimator, require_estimator
@@ -62,7 +68,7 @@ def importance(
     require_module(model)
     require_estimator(estimator)
     processes = processes_of(model, group)
-    with at_rest(model), processes.all_or_none():
+    with sharded_parameters(model), processes.all_or_none():
         selected = select(model, parameters)
         curvature, _ = measure_model(
             model,
@@ -82,7 +88,9 @@ def importance(
             for name in selected.keys() - diagonal.keys():
                 weight = placeholder(local(selected[name]))
                 diagonal[name] = torch.zeros_like(weight, dtype=wide_dtype(weight))
-            return {name: spread_like(value, diagonal[name]) for name, value in selected.items()}
+            return {
+                name: distribute_like(value, diagonal[name]) for name, value in selected.items()
+            }
 
 
 def measure_model(

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import distributed, nn
+from torch import nn
 
 from limpet import Penalty
+from limpet.distributed.processes import world_group
 from limpet.errors import BadTypeError, BadValueError, MismatchError
 from limpet.integrations.guard import Guard
 
@@ -44,7 +45,7 @@ def current_value(penalty: Penalty) -> float:
 
 def whole_group(processes: int) -> Any:
     """The group of a trainer's processes, if they are running."""
-    return distributed.group.WORLD if processes > 1 and distributed.is_initialized() else None
+    return world_group() if processes > 1 else None
 
 
 def resume(penalty: Penalty, load: Callable[[], None] | None, checkpoint: str) -> None:

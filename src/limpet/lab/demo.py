@@ -10,7 +10,7 @@ from limpet.lab.reports.drawing import accuracy_matrices, accuracy_over_tasks, d
 from limpet.lab.reports.templating import render
 from limpet.lab.runs.resolving import resolve
 from limpet.lab.runs.running import run
-from limpet.support.writing import write_whole
+from limpet.support.writing import write_atomically
 
 BENCHMARK = "permuted-digits"
 LABELS = {"none": "No penalty", "ewc-exact": "EWC", "kronecker-merged": "Merged Kronecker"}
@@ -38,7 +38,7 @@ def run_demo(out: Path) -> None:
         "Forgetting: the points that a task lost after it was learned."
     )
     report = out / "report.html"
-    write_whole(report, demo_page(records).encode())
+    write_atomically(report, demo_page(records).encode())
     console.print(f"Plots: {report}", soft_wrap=True)
 
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
-from limpet.distributed.fsdp import Sharding, at_rest, local, part_for, processes_of
+from limpet.distributed.fsdp import Sharding, local, processes_of, shard_for, sharded_parameters
 from limpet.errors import MismatchError
 from limpet.support.quantised import is_quantised
 from limpet.weights.parameters import named_parameters
@@ -30,7 +30,7 @@ class Anchor:
                     f"The limit's state holds the weight {name!r} of shape {tuple(stored.shape)}, "
                     "which this model lacks. Resume with the model that the run began with."
                 )
-            self._values[name] = part_for(weights[name], stored).clone()
+            self._values[name] = shard_for(weights[name], stored).clone()
         if values is None:
             self.extend()
 
@@ -47,7 +47,7 @@ class Anchor:
         for name, value in self._values.items():
             # `fully_shard` may have cut the weight since.
             if name in weights and value.shape == weights[name].shape != local(weights[name]).shape:
-                self._values[name] = part_for(weights[name], value).clone()
+                self._values[name] = shard_for(weights[name], value).clone()
         found = ((local(weights[n]), value) for n, value in self._values.items() if n in weights)
         return [(weight, value) for weight, value in found if _fits(value, weight)]
 
@@ -100,7 +100,7 @@ def editing(model: nn.Module) -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         if (sharding := Sharding.of(model)) is not None:
-            sharding.forget_gathered()
+            sharding.reshard()
         yield
 
 
@@ -114,7 +114,7 @@ def checksums(model: nn.Module) -> Checksums:
         wide = torch.promote_types(part.dtype, torch.float32)
         norm = torch.linalg.vector_norm(part, dtype=wide)
         rows.append(torch.stack([part.sum(dtype=wide), norm.square()]).cpu().double() * counts)
-    totals = processes_of(model).add_up(torch.stack(rows)).tolist()
+    totals = processes_of(model).all_reduce(torch.stack(rows)).tolist()
     return {
         name: (total, square**0.5, torch.finfo(weight.dtype).eps)
         for (name, weight), (total, square) in zip(weights.items(), totals, strict=True)
@@ -133,7 +133,7 @@ def first_difference(saved: Checksums, present: Checksums) -> str | None:
 
 
 def _weights(model: nn.Module) -> dict[str, Tensor]:
-    with at_rest(model):
+    with sharded_parameters(model):
         found = named_parameters(model)
     weights = {n: p for n, p in found.items() if p.is_floating_point() and not is_quantised(p)}
     for name, layer in layers_with_statistics(model).items():

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from limpet.data.batches import Batch
-from limpet.distributed.fsdp import at_rest, local, processes_of
+from limpet.distributed.fsdp import local, processes_of, sharded_parameters
 from limpet.distributed.processes import Processes
 from limpet.distributed.replicas import average_gradients, broadcast_weights
 from limpet.drift import Report
@@ -135,7 +135,7 @@ class DriftLimit:
                     (scale * loss).backward()
                     distilled = True
         if distilled and (processes := budgets[0].processes).size > 1:
-            with at_rest(self.model):  # FSDP has averaged those that it shards
+            with sharded_parameters(self.model):  # FSDP has averaged those that it shards
                 replicated = [p for p in self.model.parameters() if local(p) is p]
             if trainable := [p for p in replicated if p.requires_grad]:
                 average_gradients(trainable, processes)

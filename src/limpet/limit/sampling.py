@@ -131,7 +131,7 @@ def _distinct(
             is_whole = keep.whole_batches or isinstance(
                 cutting.prepare(batch, widened=False), Whole
             )
-            runner.forget()
+            runner.clear()
             inputs = batch if keep.forward or is_whole else _inputs(batch)
             rows = [] if is_whole else range(count_examples(batch))
             hashes = [_hash(take(inputs, slice(row, row + 1))) for row in rows] or [_hash(inputs)]

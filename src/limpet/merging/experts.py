@@ -20,7 +20,7 @@ from limpet.errors import (
 )
 from limpet.penalty import Penalty
 from limpet.penalty.formats import Saved, decode
-from limpet.penalty.held import Held
+from limpet.penalty.held import TermGroup
 from limpet.support import headers
 from limpet.support.quantised import is_quantised
 from limpet.support.tensors import all_finite
@@ -36,7 +36,7 @@ _WRAPPING = re.compile(r"(?<![^.])(base_model\.model|base_layer|modules_to_save\
 class Expert(NamedTuple):
     """Its terms, anchors and running statistics, under the base model's names."""
 
-    held: list[Held]
+    held: list[TermGroup]
     statistics: dict[str, Tensor]
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from limpet.errors import NotConvergedError
 from limpet.merging.experts import change_of
-from limpet.penalty.held import Held
+from limpet.penalty.held import TermGroup
 from limpet.terms import Term
 from limpet.terms.defaults import Solve
 from limpet.weights.changes import inner
@@ -18,7 +18,7 @@ MOST_ITERATIONS = 2000
 _TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-11}
 
 Weights = dict[str, Tensor]
-Layer = list[tuple[float, Held]]
+Layer = list[tuple[float, TermGroup]]
 """The experts' terms and anchors on some weights, each with its expert's weight."""
 
 

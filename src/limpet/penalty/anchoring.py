@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from limpet.distributed.fsdp import Sharding, local, part_for
+from limpet.distributed.fsdp import Sharding, local, shard_for
 from limpet.errors import NotFiniteError
 from limpet.penalty.matching import Matching
 from limpet.penalty.settings import Settings
@@ -51,7 +51,7 @@ def with_task(
         anchor = Anchor.at(values_of(model, name), adapted.get(parameter, ()), names, copy=copy)
         _require_finite(name, anchor.tensors)
         if shards:
-            return with_moved_adapters(anchor, name, shards[name], shards[name].cut_out)
+            return with_moved_adapters(anchor, name, shards[name], shards[name].cut_copy)
         return anchor
 
     with torch.inference_mode(False), torch.no_grad():
@@ -93,8 +93,8 @@ def values_at_anchors(matching: Matching, adapted: Adapted) -> list[tuple[Tensor
         past = {adapter.names: adapter for adapter in anchor.adapters}
         for adapter in adapted.get(parameter, ()):
             if (old := past.get((names[adapter.up], names[adapter.down]))) is not None:
-                values[adapter.up] = part_for(adapter.up, old.up * (old.scale / adapter.scale))
-                values[adapter.down] = part_for(adapter.down, old.down)
+                values[adapter.up] = shard_for(adapter.up, old.up * (old.scale / adapter.scale))
+                values[adapter.down] = shard_for(adapter.down, old.down)
             else:
                 factor = adapter.up if adapter.up.requires_grad else adapter.down
                 values[factor] = torch.zeros_like(local(factor))

@@ -13,7 +13,7 @@ AnchorOf = Callable[[str, Term], Anchor]
 
 
 @dataclass(frozen=True, eq=False)
-class Held:
+class TermGroup:
     """`Σ_terms Δᵀ C Δ + offset`, for terms of one structure that share weights and anchors."""
 
     terms: tuple[Term, ...]
@@ -37,18 +37,20 @@ class Held:
             *(() if self.offset is None else (self.offset,)),
         ]
 
-    def anchored(self, anchor_of: AnchorOf) -> "Held":
+    def anchored(self, anchor_of: AnchorOf) -> "TermGroup":
         anchors = {name: anchor_of(name, self.terms[0]) for name in self.names}
         like = anchors[self.names[0]].tensors[0]
-        return Held(self.terms, anchors, like.new_zeros(()) if self.structure.elementwise else None)
+        return TermGroup(
+            self.terms, anchors, like.new_zeros(()) if self.structure.elementwise else None
+        )
 
-    def decayed(self, decay: float) -> "Held":
+    def decayed(self, decay: float) -> "TermGroup":
         if decay == 1:
             return self
         terms = tuple(term.decayed(decay) for term in self.terms)
-        return Held(terms, self.anchors, None if self.offset is None else self.offset * decay)
+        return TermGroup(terms, self.anchors, None if self.offset is None else self.offset * decay)
 
-    def joined(self, newer: "Held") -> "Held":
+    def joined(self, newer: "TermGroup") -> "TermGroup":
         """The terms of both, on the anchors of the newer."""
         *terms, last = self.terms
         for term in newer.terms:
@@ -57,7 +59,9 @@ class Held:
             terms += kept
         return replace(newer, terms=(*terms, last))
 
-    def plus(self, newer: "Held", weights: Mapping[str, Tensor] | None) -> tuple["Held", ...]:
+    def plus(
+        self, newer: "TermGroup", weights: Mapping[str, Tensor] | None
+    ) -> tuple["TermGroup", ...]:
         """The sum of two that keep their own anchors: one if it can be, and else both."""
         (old,), (new,) = self.terms, newer.terms
         alike = all(self.anchors[n].copied == newer.anchors[n].copied for n in self.names)
@@ -74,22 +78,24 @@ class Held:
             gap = first - second
             offset = offset + (news[name] * old_share * gap * gap).sum()
             anchors[name] = Anchor(second.lerp(first, old_share), (), anchor.base)
-        return (Held((both,), anchors, offset),)
+        return (TermGroup((both,), anchors, offset),)
 
-    def without(self, names: Collection[str]) -> "Held | None":
+    def without(self, names: Collection[str]) -> "TermGroup | None":
         """Restricted to the other weights, or None if there are none."""
         anchors = {name: anchor for name, anchor in self.anchors.items() if name not in names}
         if len(anchors) in (0, len(self.anchors)):
             return self if anchors else None
-        return Held(tuple(term.without(names) for term in self.terms), anchors, self.offset)
+        return TermGroup(tuple(term.without(names) for term in self.terms), anchors, self.offset)
 
-    def renamed(self, new_names: Mapping[str, str]) -> "Held":
+    def renamed(self, new_names: Mapping[str, str]) -> "TermGroup":
         anchors = {new_names.get(name, name): anchor for name, anchor in self.anchors.items()}
-        return Held(tuple(term.renamed(new_names) for term in self.terms), anchors, self.offset)
+        return TermGroup(
+            tuple(term.renamed(new_names) for term in self.terms), anchors, self.offset
+        )
 
-    def fitted(self, weights: Mapping[str, Tensor]) -> "Held":
+    def fitted(self, weights: Mapping[str, Tensor]) -> "TermGroup":
         like = weights[self.names[0]]
-        return Held(
+        return TermGroup(
             tuple(term.fitted(weights) for term in self.terms),
             {name: anchor.fitted(weights[name]) for name, anchor in self.anchors.items()},
             None if self.offset is None else self.offset.to(like.device, wide_dtype(like)),

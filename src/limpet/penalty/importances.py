@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from torch import Tensor, nn
 
-from limpet.distributed.fsdp import part_for
+from limpet.distributed.fsdp import shard_for
 from limpet.errors import BadTypeError, BadValueError
 from limpet.support.precision import wide_dtype
 from limpet.support.quantised import placeholder
@@ -75,7 +75,7 @@ def _like_parameters(
             )
         yield (
             name,
-            part_for(parameters[name], values.detach()).to(
+            shard_for(parameters[name], values.detach()).to(
                 weight.device, wide_dtype(weight), copy=True
             ),
         )

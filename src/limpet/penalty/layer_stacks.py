@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from limpet.penalty.held import Held
+from limpet.penalty.held import TermGroup
 from limpet.terms import LowRank
 from limpet.terms.factors import Factor
 from limpet.weights.adapters import Adapted, Adapter
 from limpet.weights.anchors import PastAdapter
 
-_Layer = tuple[Held, Sequence[Adapter]]
+_Layer = tuple[TermGroup, Sequence[Adapter]]
 
 
 def stack_layers(
-    everything: Iterable[Held], parameters: Mapping[str, Tensor], adapted: Adapted
-) -> tuple[list[list[_Layer]], list[Held]]:
+    everything: Iterable[TermGroup], parameters: Mapping[str, Tensor], adapted: Adapted
+) -> tuple[list[list[_Layer]], list[TermGroup]]:
     """The layers that can be stacked, in lists of one shape, and the terms that are left."""
     alike: dict[Hashable, list[_Layer]] = {}
     for held in everything:
@@ -31,7 +31,7 @@ def stack_layers(
     return list(alike.values()), rest
 
 
-def _signature(held: Held, adapters: Sequence[Adapter]) -> Hashable:
+def _signature(held: TermGroup, adapters: Sequence[Adapter]) -> Hashable:
     """What the layers of a stack share. None for a layer that cannot be stacked."""
     anchor, *biases = held.anchors.values()
     if not adapters or biases or anchor.values is not None or adapters[0].weight.requires_grad:

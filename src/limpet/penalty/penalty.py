@@ -13,7 +13,13 @@ import limpet
 from limpet.data.batches import Batch
 from limpet.data.predictions import Forward
 from limpet.distributed.deepspeed import into_partitions, partitioned
-from limpet.distributed.fsdp import Sharding, at_rest, is_sharded, processes_of, spread_like
+from limpet.distributed.fsdp import (
+    Sharding,
+    distribute_like,
+    is_sharded,
+    processes_of,
+    sharded_parameters,
+)
 from limpet.distributed.processes import Processes
 from limpet.distributed.replicas import average_gradients
 from limpet.errors import BadValueError, MismatchError, UnsupportedError
@@ -261,7 +267,7 @@ class Penalty:
                 "Pass `batches=`."
             )
         processes = processes_of(self._model)
-        with at_rest(self._model), processes.all_or_none(), torch.inference_mode(False):
+        with sharded_parameters(self._model), processes.all_or_none(), torch.inference_mode(False):
             curvature = given_curvature(self._model, importances, self._current().selection)
             if anchors is not None:
                 anchors = given_anchors(self._model, anchors, curvature.names)
@@ -282,7 +288,9 @@ class Penalty:
         """A copy of the accumulated curvature's diagonal by parameter name, sharded as that is."""
         matching = self._current()
         parts = matching.state.importance(matching.weights)
-        return {name: spread_like(matching.parameters[name], part) for name, part in parts.items()}
+        return {
+            name: distribute_like(matching.parameters[name], part) for name, part in parts.items()
+        }
 
     def terms(self) -> list[Term]:
         """The curvature that is held, to be read: under sharding, this process's shard of it."""
@@ -304,7 +312,7 @@ class Penalty:
     def release(self, names: Iterable[str]) -> None:
         """Drop what is held for these parameters. A later task may hold them again."""
         listed = [names] if isinstance(names, str) else list(names)
-        with at_rest(self._model), torch.inference_mode(False):
+        with sharded_parameters(self._model), torch.inference_mode(False):
             matching = self._matching.without(listed, anchors=self._settings.anchors)
         self._monitor.ignore(self._matching.state.shapes.keys() - matching.state.shapes.keys())
         self._matching = matching
@@ -352,7 +360,7 @@ class Penalty:
         return f"Penalty({self.estimator!r}, strength={self._strength:g}, tasks={self.tasks})"
 
     def _current(self) -> Matching:
-        with at_rest(self._model):
+        with sharded_parameters(self._model):
             matching = self._matching.current()
             if matching.state.shards and not self._matching.state.shards:
                 self._monitor.start(matching)  # `fully_shard` has replaced the parameters
@@ -365,7 +373,7 @@ class Penalty:
 
     def _checked(self, *, bases: bool = True) -> tuple[Matching, Adapted]:
         """The state and the active adapters, after the checks that each step makes on the model."""
-        with at_rest(self._model):
+        with sharded_parameters(self._model):
             matching = self._current()
             held = matching.state.held
             adapted = adapted_weights(self._model, self._settings.adapters) if held else {}
@@ -373,9 +381,6 @@ class Penalty:
                 matching.bases.check()
             self._monitor.check(matching, adapted)
         return matching, adapted
-
-    def _way_back(self) -> list[tuple[Tensor, Tensor]]:
-        return anchor_values(self)
 
     def _consolidate(
         self,
@@ -387,7 +392,7 @@ class Penalty:
         **options: Any,
     ) -> None:
         model = self._model
-        with at_rest(model):
+        with sharded_parameters(model):
             with processes.all_or_none():
                 processes.require_same(
                     self._settings.meaning() | {"the number of tasks": self.tasks},
@@ -416,13 +421,13 @@ class Penalty:
             "strength": self._strength,
             "estimator": repr(self.estimator),
         }
-        with at_rest(self._model):
+        with sharded_parameters(self._model):
             state = unsharded(self._matching.renumbered().state, to=to)
         return {} if state.shards else encode(Saved(state, self._settings.meaning()), notes)
 
     def _load(self, read: Callable[[], Any], source: str) -> None:
         processes, selection = processes_of(self._model), self._matching.selection
-        with at_rest(self._model), torch.inference_mode(False):
+        with sharded_parameters(self._model), torch.inference_mode(False):
             with processes.all_or_none():
                 state = decode(read(), source, self._settings.meaning()).state
                 if left_out := [
@@ -444,7 +449,7 @@ def anchor_values(penalty: Penalty) -> list[tuple[Tensor, Tensor]]:
     Of a sharded parameter, both are this process's shard. The parameters may be written to.
     """
     if (sharding := Sharding.of(penalty.model)) is not None:
-        sharding.forget_gathered()
+        sharding.reshard()
     return values_at_anchors(*penalty._checked())
 
 

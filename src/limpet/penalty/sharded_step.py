@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from limpet.distributed.fsdp import Shard, Sharding, is_spread, local, spread_like
+from limpet.distributed.fsdp import Shard, Sharding, distribute_like, is_distributed, local
 from limpet.distributed.gathering import flat_zeros, sum_flat
 from limpet.distributed.processes import Processes
 from limpet.errors import UnsupportedError
-from limpet.penalty.held import Held
+from limpet.penalty.held import TermGroup
 from limpet.penalty.shards import require_rows, with_full_factors
 from limpet.penalty.state import State
 from limpet.penalty.step import Forms, Gradients, Step, accumulate, dense_grad
@@ -32,7 +32,7 @@ class ShardedStep:
         self._parameters = {name: parameters[name] for held in state.held for name in held.anchors}
         with torch.inference_mode(False):
             self._parts: dict[str, Tensor] = {
-                name: nn.Parameter(local(p), p.requires_grad) if is_spread(p) else p
+                name: nn.Parameter(local(p), p.requires_grad) if is_distributed(p) else p
                 for name, p in self._parameters.items()
             }
             weights = {name: placeholder(part) for name, part in self._parts.items()}
@@ -43,7 +43,9 @@ class ShardedStep:
         """`.grad += strength · C Δ`."""
         with torch.no_grad():
             own, slices = self._local_adapters(adapted)
-            sharded = [(self._parts[n], p) for n, p in self._parameters.items() if is_spread(p)]
+            sharded = [
+                (self._parts[n], p) for n, p in self._parameters.items() if is_distributed(p)
+            ]
             try:
                 for part, parameter in sharded:
                     part.grad = local(dense_grad(parameter)) if parameter.requires_grad else None
@@ -72,13 +74,13 @@ class ShardedStep:
         for name, part in self._step.forms(strength, own, None if gradients is None else found):
             if self._shards[name].is_first_copy:
                 by_name[name].add_(part.to(totals))
-        self._processes.add_up(totals)
+        self._processes.all_reduce(totals)
         if gradients is not None:
             pairs = [
                 (p, found[t]) for n, p in self._parameters.items() if (t := self._parts[n]) in found
             ]
             pairs += self._of_factors(slices, found)
-            accumulate(gradients, ((p, spread_like(p, part.to(p.dtype))) for p, part in pairs))
+            accumulate(gradients, ((p, distribute_like(p, part.to(p.dtype))) for p, part in pairs))
         return list(by_name.items())
 
     def _local_adapters(self, adapted: Adapted) -> tuple[Adapted, _Slices]:
@@ -134,10 +136,10 @@ class _LocalStep(Step):
 
     processes: Processes
 
-    def _thin_changes(self, held: Held, adapted: Adapted) -> dict[str, Change] | None:
+    def _thin_changes(self, held: TermGroup, adapted: Adapted) -> dict[str, Change] | None:
         thin = super()._thin_changes(held, adapted)
         weights = [(self._parameters[name], anchor) for name, anchor in held.anchors.items()]
         may_differ = any(p in adapted and anchor.values is not None for p, anchor in weights)
         if not (may_differ and held.structure.takes_thin):
             return thin
-        return None if self.processes.add_up(torch.tensor(int(thin is None))) else thin
+        return None if self.processes.all_reduce(torch.tensor(int(thin is None))) else thin

@@ -13,7 +13,7 @@ from limpet.distributed.fsdp import Shard, Sharding, is_receiver, local
 from limpet.distributed.gathering import full_factors
 from limpet.distributed.processes import Processes
 from limpet.errors import UnsupportedError
-from limpet.penalty.held import Held
+from limpet.penalty.held import TermGroup
 from limpet.penalty.state import State
 from limpet.support.quantised import placeholder
 from limpet.terms import Diagonal, Term
@@ -34,7 +34,7 @@ def on_shards(state: State, parameters: Mapping[str, Tensor], sharding: Sharding
     if not shards:
         return full
 
-    def grown(held: Held) -> Held:
+    def grown(held: TermGroup) -> TermGroup:
         if all(state.shapes[name] == shards[name].shape for name in held.names):
             return held
         weights = {n: shards[n].join(placeholder(local(parameters[n]))) for n in held.names}
@@ -43,10 +43,10 @@ def on_shards(state: State, parameters: Mapping[str, Tensor], sharding: Sharding
     return replace(full, held=tuple(_cut(grown(h), shards) for h in full.held), shards=shards)
 
 
-def _cut(held: Held, shards: Mapping[str, Shard]) -> Held:
-    anchors = {n: _moved(a, n, shards[n], shards[n].cut_out) for n, a in held.anchors.items()}
+def _cut(held: TermGroup, shards: Mapping[str, Shard]) -> TermGroup:
+    anchors = {n: _moved(a, n, shards[n], shards[n].cut_copy) for n, a in held.anchors.items()}
     offset = None if held.offset is None else held.offset * (shards[held.names[0]].index == 0)
-    return Held(tuple(shard_term(term, shards) for term in held.terms), anchors, offset)
+    return TermGroup(tuple(shard_term(term, shards) for term in held.terms), anchors, offset)
 
 
 def unsharded(state: State, *, to: int | None = None) -> State:
@@ -66,13 +66,13 @@ def unsharded(state: State, *, to: int | None = None) -> State:
             return term.of(name, join(name)(term.curvature, None))
         return term.full if isinstance(term, Sharded) else term
 
-    def full(held: Held) -> Held:
+    def full(held: TermGroup) -> TermGroup:
         anchors = {n: _moved(a, n, state.shards[n], join(n)) for n, a in held.anchors.items()}
         offset, shard = held.offset, state.shards[held.names[0]]
         if offset is not None:
             one_each = replace(shard, shape=(shard.count,), axis=0)
             offset = one_each.join(offset[None], to=to).sum().cpu()
-        return Held(tuple(map(full_term, held.terms)), anchors, offset)
+        return TermGroup(tuple(map(full_term, held.terms)), anchors, offset)
 
     everything = tuple(map(full, state.held))
     return replace(state, held=everything, shards={}) if receives else state

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from limpet.distributed.fsdp import Shard
-from limpet.penalty.held import AnchorOf, Held
+from limpet.penalty.held import AnchorOf, TermGroup
 from limpet.support.precision import wide_dtype
 from limpet.terms import Curvature
 from limpet.weights.record import ModelRecord
@@ -19,7 +19,7 @@ class State:
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """Of every parameter that is held."""
     treatments: dict[str, str] = field(default_factory=dict)
-    held: tuple[Held, ...] = ()
+    held: tuple[TermGroup, ...] = ()
     history: tuple[tuple[str, int], ...] = ()
     """What was measured, and for how many tasks in a row."""
     frozen: tuple[str, ...] = ()
@@ -49,7 +49,7 @@ class State:
     ) -> "State":
         """With one more task. Of `weights`, only shapes, dtypes and devices are read."""
         old = [held.decayed(decay) for held in self.held]
-        new = [Held((term.fitted(weights),), {}) for term in curvature.terms]
+        new = [TermGroup((term.fitted(weights),), {}) for term in curvature.terms]
         if anchors == "latest":
             summed = [held.anchored(anchor_of) for held in _summed(old + new, _joined)]
         else:
@@ -110,12 +110,14 @@ class State:
         )
 
 
-def _joined(older: Held, newer: Held) -> Sequence[Held]:
+def _joined(older: TermGroup, newer: TermGroup) -> Sequence[TermGroup]:
     return (older.joined(newer),)
 
 
-def _summed(everything: Iterable[Held], add: Callable[[Held, Held], Sequence[Held]]) -> list[Held]:
-    alike: dict[tuple[str, tuple[str, ...]], list[Held]] = {}
+def _summed(
+    everything: Iterable[TermGroup], add: Callable[[TermGroup, TermGroup], Sequence[TermGroup]]
+) -> list[TermGroup]:
+    alike: dict[tuple[str, tuple[str, ...]], list[TermGroup]] = {}
     for held in everything:
         older = alike.setdefault((held.structure.tag, held.names), [])
         older[-1:] = add(older[-1], held) if older else [held]

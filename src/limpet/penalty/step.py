@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from limpet.penalty.held import Held
+from limpet.penalty.held import TermGroup
 from limpet.penalty.layer_stacks import LayerStack, stack_layers
 from limpet.penalty.state import State
 from limpet.support.precision import autocast_off, wide_dtype
@@ -74,7 +74,7 @@ class Step:
                         accumulate(gradients, self._gradients(name, product, adapted))
         return parts
 
-    def _products(self, held: Held, strength: float, adapted: Adapted) -> Products:
+    def _products(self, held: TermGroup, strength: float, adapted: Adapted) -> Products:
         if adapted and (thin := self._thin_changes(held, adapted)) is not None:
             for term in held.terms:
                 for name, product in term.multiply_thin(thin).items():
@@ -94,7 +94,7 @@ class Step:
     def _adapters(self, name: str, adapted: Adapted) -> Sequence[Adapter]:
         return adapted.get(self._parameters[name], ()) if adapted else ()
 
-    def _dense_changes(self, held: Held, adapted: Adapted) -> dict[str, Tensor]:
+    def _dense_changes(self, held: TermGroup, adapted: Adapted) -> dict[str, Tensor]:
         scratch = {} if torch.is_grad_enabled() else self._scratch[held]
         return {
             name: anchor.change(
@@ -103,7 +103,7 @@ class Step:
             for name, anchor in held.anchors.items()
         }
 
-    def _thin_changes(self, held: Held, adapted: Adapted) -> dict[str, Change] | None:
+    def _thin_changes(self, held: TermGroup, adapted: Adapted) -> dict[str, Change] | None:
         """None unless only adapters have changed the matrices, and the terms take thin changes."""
         has_adapters = any(self._parameters[name] in adapted for name in held.anchors)
         if not (has_adapters and held.structure.takes_thin):
@@ -128,8 +128,8 @@ class Step:
             yield from factor_gradients(adapter, product, self._weights[name])
 
     @cached_property
-    def _scratch(self) -> dict[Held, dict[str, Tensor]]:
-        """Views of one buffer for the changes of each `Held`, with the weights' strides."""
+    def _scratch(self) -> dict[TermGroup, dict[str, Tensor]]:
+        """Views of one buffer for the changes of each `TermGroup`, with the weights' strides."""
         places, sizes = [], dict[tuple[torch.device, torch.dtype], int]()
         for held in self._held:
             start = 0
@@ -140,7 +140,7 @@ class Step:
                 places.append((held, name, kind, (weight.shape, strides, start)))
                 start += weight.numel()
                 sizes[kind] = max(sizes.get(kind, 0), start)
-        views: dict[Held, dict[str, Tensor]] = {held: {} for held in self._held}
+        views: dict[TermGroup, dict[str, Tensor]] = {held: {} for held in self._held}
         with torch.inference_mode(False):
             buffers = {k: torch.empty(size, device=k[0], dtype=k[1]) for k, size in sizes.items()}
             for held, name, kind, layout in places:

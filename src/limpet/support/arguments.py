@@ -16,7 +16,7 @@ def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
 
 def check_count(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
-        raise BadTypeError(f"`{name}` must be a whole number, but got {value!r}.")
+        raise BadTypeError(f"`{name}` must be an integer, but got {value!r}.")
     if int(value) < 1:
         raise BadValueError(f"`{name}` must be at least 1, but got {value}.")
     return int(value)

@@ -46,7 +46,7 @@ def replacing(path: Path, failure: str = _FAILURE, *, make_folder: bool = False)
             partial.unlink()
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes) -> None:
     """Write the bytes, and make the folder if need be."""
 
     def write() -> None:
@@ -60,7 +60,7 @@ def write_whole(path: Path, content: bytes) -> None:
 
 
 def remove_partials(folder: Path) -> None:
-    """Clear up after killed processes, in a folder that only `write_whole` writes to."""
+    """Clear up after killed processes, in a folder that only `write_atomically` writes to."""
     for partial in folder.glob(".*.partial"):
         with suppress(OSError):
             partial.unlink()

@@ -89,7 +89,7 @@ class Task:
                 if self._checks.independence.saw_only_single_examples:
                     self._check_pair()
                 self._checks.batch = None
-            self._runner.forget()
+            self._runner.clear()
         if not any(self.processes.gather(found)):
             raise BadValueError(
                 "There is no data: `batches` gave no examples. If it is a generator, it may have "

@@ -126,7 +126,7 @@ class Runner:
         assert self._counted is not None
         return self._counted[2]
 
-    def forget(self) -> None:
+    def clear(self) -> None:
         self._counted = None
 
     def predict(self, batch: Batch, *, widened: bool) -> Prediction:

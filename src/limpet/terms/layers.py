@@ -86,7 +86,7 @@ class LayerForm(Products):
 
 
 def blocks_of(shapes: Mapping[str, tuple[int, ...]], transposed: bool) -> Blocks:
-    return tuple(Block(n, shape, transposed and len(shape) == 2) for n, shape in shapes.items())
+    return tuple(Block(n, s, bool(transposed) and len(s) == 2) for n, s in shapes.items())
 
 
 def layer_matrix(blocks: Blocks, values: Mapping[str, Tensor], groups: int) -> Tensor:

@@ -19,7 +19,7 @@ def shard_term(term: Term, shards: Shards) -> Term:
     """The term on this process's shard of each weight. It shares no memory with the given one."""
     if isinstance(term, Diagonal):
         (name,) = term.shapes
-        return term.of(name, shards[name].cut_out(term.curvature))
+        return term.of(name, shards[name].cut_copy(term.curvature))
     values, tensors = term.encode()
     copy = term.decode(term.shapes, values, {key: each.clone() for key, each in tensors.items()})
     return Sharded.of(copy, shards)
@@ -57,7 +57,7 @@ class Sharded(Term):
         }
 
     def _cut(self, gathered: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {name: self.shards[name].cut_out(values) for name, values in gathered.items()}
+        return {name: self.shards[name].cut_copy(values) for name, values in gathered.items()}
 
     def multiply(self, changes: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return self._cut(self.full.multiply(self._joined(changes)))

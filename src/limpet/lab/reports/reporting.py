@@ -5,7 +5,7 @@ from pathlib import Path
 from limpet.lab.reports.latex import latex_table
 from limpet.lab.reports.spreadsheets import runs_csv, summary_csv
 from limpet.lab.sweeps.results import Results, read_results
-from limpet.support.writing import write_whole
+from limpet.support.writing import write_atomically
 
 
 def report(folder: str | Path) -> Path:
@@ -19,16 +19,16 @@ def write_report(results: Results, folder: Path) -> Path:
     from limpet.lab.reports.figures import FIGURES
     from limpet.lab.reports.page import report_page
 
-    write_whole(folder / "summary.csv", summary_csv(results))
-    write_whole(folder / "runs.csv", runs_csv(results))
-    write_whole(folder / "table.tex", latex_table(results).encode())
+    write_atomically(folder / "summary.csv", summary_csv(results))
+    write_atomically(folder / "runs.csv", runs_csv(results))
+    write_atomically(folder / "table.tex", latex_table(results).encode())
     figures = {}
     for name, draw in FIGURES.items():
         path = folder / "figures" / f"{name}.pdf"
         if (figure := draw(results.methods)) is None:
             path.unlink(missing_ok=True)  # that of an earlier experiment in this folder
         else:
-            write_whole(path, as_pdf(figure))
+            write_atomically(path, as_pdf(figure))
             figures[name] = figure
-    write_whole(folder / "report.html", report_page(results, figures).encode())
+    write_atomically(folder / "report.html", report_page(results, figures).encode())
     return folder / "report.html"

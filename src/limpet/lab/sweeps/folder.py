@@ -17,7 +17,7 @@ from limpet.lab.sweeps import stored
 from limpet.lab.sweeps.experiment import Experiment
 from limpet.lab.sweeps.jobs import Failure
 from limpet.lab.sweeps.migration import is_old, with_new_digests
-from limpet.support.writing import remove_partials, write_whole
+from limpet.support.writing import remove_partials, write_atomically
 
 MAX_FILE_BYTES = 64 * 2**20
 
@@ -90,7 +90,7 @@ class SweepFolder:
     def _keep(self, content: bytes) -> Path:
         paths = (self.path / f"experiment-{number}.json" for number in count(1))
         path = next(each for each in paths if not each.exists() or each.read_bytes() == content)
-        write_whole(path, content)
+        write_atomically(path, content)
         return path
 
     def _file(self, kind: str, settings: Settings) -> Path:
@@ -121,4 +121,4 @@ class SweepFolder:
 
 
 def _write_json(path: Path, value: Any, indent: int | None = None) -> None:
-    write_whole(path, f"{json.dumps(value, allow_nan=False, indent=indent)}\n".encode())
+    write_atomically(path, f"{json.dumps(value, allow_nan=False, indent=indent)}\n".encode())

@@ -8,7 +8,7 @@ from typing import Any
 from limpet.errors import LimpetError, MismatchError, NewerFormatError, UnreadableError
 from limpet.penalty.formats import format1, format2
 from limpet.penalty.formats.reading import Reader
-from limpet.penalty.held import Held
+from limpet.penalty.held import TermGroup
 from limpet.penalty.state import State
 from limpet.weights.record import ModelRecord
 
@@ -117,7 +117,7 @@ def _read_record(entry: dict[str, Any], reader: Reader) -> ModelRecord:
     )
 
 
-def _check(held: Held, reader: Reader) -> None:
+def _check(held: TermGroup, reader: Reader) -> None:
     negative = held.offset is not None and held.offset < 0
     reader.require(not negative, f"the curvature of {held.names[0]!r} is negative")
     try:

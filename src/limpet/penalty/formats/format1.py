@@ -4,24 +4,26 @@ from collections.abc import Iterator
 from typing import Any
 
 from limpet.penalty.formats.reading import Reader, Shapes
-from limpet.penalty.held import Held
+from limpet.penalty.held import TermGroup
 from limpet.terms import Diagonal, Kronecker
 from limpet.terms.layers import Block, Blocks, split_matrix
 from limpet.weights.anchors import Anchor
 
 
-def decode(header: dict[str, Any], shapes: Shapes, reader: Reader) -> Iterator[Held]:
+def decode(header: dict[str, Any], shapes: Shapes, reader: Reader) -> Iterator[TermGroup]:
     for name in header["diagonals"]:
         curvature = reader.take(f"diagonal/{name}/curvature", shapes[name])
         anchor = Anchor(reader.take(f"diagonal/{name}/anchor", shapes[name]))
         offset = reader.take(f"diagonal/{name}/offset", ())
-        yield Held((Diagonal.of(name, curvature),), {name: anchor}, offset)
+        yield TermGroup((Diagonal.of(name, curvature),), {name: anchor}, offset)
     for index, entries in enumerate(header["layers"]):
         blocks = tuple(Block(e["name"], shapes[e["name"]], e["transposed"]) for e in entries)
         yield from _layer(blocks, header["settings"], reader, f"layer/{index}")
 
 
-def _layer(blocks: Blocks, settings: dict[str, Any], reader: Reader, prefix: str) -> list[Held]:
+def _layer(
+    blocks: Blocks, settings: dict[str, Any], reader: Reader, prefix: str
+) -> list[TermGroup]:
     count, groups, outputs = reader.unread[f"{prefix}/output_factors"].shape[:3]
     inputs = sum(block.columns for block in blocks)
     fits = all(
@@ -48,7 +50,7 @@ def _layer(blocks: Blocks, settings: dict[str, Any], reader: Reader, prefix: str
         for index in range(count)
     )
     return [
-        Held(
+        TermGroup(
             terms[index : index + 1] if each else terms,
             {name: Anchor(part.clone()) for name, part in split_matrix(blocks, matrix).items()},
         )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from limpet.errors import UnreadableError
 from limpet.penalty.formats.reading import Reader, Shapes
-from limpet.penalty.held import Held
+from limpet.penalty.held import TermGroup
 from limpet.support.headers import nested
 from limpet.terms.base import TAGS, Term
 from limpet.weights.anchors import Anchor, PastAdapter
@@ -18,7 +18,7 @@ Encoded = tuple[dict[str, Any], dict[str, Tensor]]
 """Entries of the header, and tensors."""
 
 
-def encode(everything: Sequence[Held]) -> Encoded:
+def encode(everything: Sequence[TermGroup]) -> Encoded:
     records, tensors = [], dict[str, Tensor]()
     for index, held in enumerate(everything):
         terms, anchors, own = [], {}, dict[str, Tensor]()
@@ -53,7 +53,7 @@ def _encode_anchor(anchor: Anchor) -> Encoded:
     return record, tensors
 
 
-def decode(header: dict[str, Any], shapes: Shapes, reader: Reader) -> Iterator[Held]:
+def decode(header: dict[str, Any], shapes: Shapes, reader: Reader) -> Iterator[TermGroup]:
     for index, record in enumerate(header["held"]):
         prefix, structure = f"held/{index}", _structure(record["tag"], reader.source)
         own = {name: shapes[name] for name in record["anchors"]}
@@ -71,7 +71,7 @@ def decode(header: dict[str, Any], shapes: Shapes, reader: Reader) -> Iterator[H
             for name, entry in record["anchors"].items()
         }
         offset = reader.take(f"{prefix}/offset", ()) if structure.elementwise else None
-        yield Held(terms, anchors, offset)
+        yield TermGroup(terms, anchors, offset)
 
 
 def _structure(tag: str, source: str) -> type[Term]:
