@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from limpet.comparison import compare
     from limpet.drift import Drift, Report
     from limpet.errors import LimpetError
     from limpet.estimators.base import Estimator
@@ -42,6 +43,7 @@ __all__ = [
     "Penalty",
     "Report",
     "Similarities",
+    "compare",
     "freeze_statistics",
     "importance",
     "merge",
@@ -68,6 +70,7 @@ _HOMES = {
     "Penalty": "penalty",
     "Report": "drift",
     "Similarities": "likelihoods",
+    "compare": "comparison",
     "freeze_statistics": "weights.statistics",
     "importance": "estimators.measuring",
     "merge": "merging",

@@ -1,16 +1,19 @@
 """`Drift` and `Budget`, alike on a sharded model and a plain one."""
 
+import copy
 import warnings
 from functools import partial
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
+import transformers as hf
 
 import limpet
 from limpet.distributed import gathering
 from limpet.errors import PulledBackWarning
-from tests.helpers import data
+from tests.drift.test_causal_lm import build, chats
+from tests.helpers import data, shake
 from tests.sharding.cases import network, penalty_on, train, weights
 
 
@@ -38,6 +41,25 @@ def measured(world, room):
         "drifts": torch.tensor([at_first, later, *(each() for each in loaded)]),
         "loss": loss,
         "gradients": {name: p.grad for name, p in model.named_parameters()},
+    }
+
+
+def language_model(world, room):
+    """Its texts are packed, its head is a unit, and its layers are checkpointed."""
+    model = build(hf.GPT2LMHeadModel, tie_word_embeddings=False).double().train()
+    tuned, rows = shake(copy.deepcopy(model)), chats()
+    for each in (model, tuned):
+        each.activation_checkpointing_enable()
+        world.spread(each, [*each.transformer.h, each.lm_head])
+    own = [rows[i] for (places,) in world.share(torch.arange(6)) for i in places]
+    with mock.patch.object(gathering, "room", return_value=room):
+        drift = limpet.Drift(model, own).for_model(tuned)
+        (loss := drift.loss(6)).backward()
+        kind = drift.report()
+    return {
+        "report": torch.tensor([kind.drift, kind.error, kind.loss_change, kind.worst[0].drift]),
+        "loss": loss,
+        "gradients": {name: p.grad for name, p in tuned.named_parameters()},
     }
 
 
@@ -73,6 +95,8 @@ def kept_within(world, estimator, lora, every):
 DRIFTS = {
     "drift, gathered": partial(measured, room=2**30),
     "drift, by units": partial(measured, room=0),
+    "drift, language model": partial(language_model, room=2**30),
+    "drift, language model by units": partial(language_model, room=0),
     "budget, steered": partial(kept_within, estimator="diagonal", lora=False, every=1),
     "budget, pulled back": partial(kept_within, estimator="kronecker", lora=False, every=99),
     "budget, pulled back, lora": partial(kept_within, estimator="low rank", lora=True, every=99),

@@ -16,6 +16,7 @@ from limpet.data import huggingface
 from limpet.drift.outcomes import Reduce, Rows, in_blocks
 from limpet.drift.packing import Packed, pack
 from limpet.errors import BadValueError
+from limpet.support.modes import every_module
 from limpet.support.precision import widen
 
 _CPU_LOGITS, _ACCELERATOR_LOGITS = 2**25, 2**26
@@ -54,7 +55,7 @@ class CausalLM:
         inner: Any = huggingface.causal_model(model)
         if not hasattr(inner, "get_output_embeddings") or not huggingface.shifts_labels(model):
             return None
-        structure = hash(tuple(map(id, model.modules())))
+        structure = hash(tuple(map(id, every_module(model))))
         if _TRAITS.get(model, (None,))[0] != structure:
             _TRAITS[model] = structure, _Traits()
             # A model that fails on any of this is run in the plain way.
@@ -82,7 +83,7 @@ class CausalLM:
         # The backward pass can repeat the head, but not the model around it.
         one_call |= torch.is_grad_enabled() and not self._traits.head_is_last
         is_whole = one_call or len(targets) <= size
-        logits, hidden, head = self._run(*self._inputs(batch, counted), None if is_whole else 1)
+        logits, hidden, head = self._run(*self.inputs(batch, counted), None if is_whole else 1)
         if (wrong := (targets < 0) | (targets >= logits.shape[1])).any():
             raise BadValueError(
                 f"The label {int(targets[wrong][0])} is out of range: the model has "
@@ -98,9 +99,7 @@ class CausalLM:
         results = [run(states, i * size) for i, states in enumerate(hidden.split(size))]
         return [torch.cat(column) for column in zip(*results, strict=True)]
 
-    def _inputs(
-        self, batch: Mapping[str, Tensor], counted: Tensor
-    ) -> tuple[dict[str, Any], Tensor]:
+    def inputs(self, batch: Mapping[str, Tensor], counted: Tensor) -> tuple[dict[str, Any], Tensor]:
         """Cut after the last prediction, with the flattened position of each prediction."""
         ends = torch.arange(1, counted.shape[1] + 1, device="cpu")
         lengths = (counted * ends).amax(1).clamp_min(1)

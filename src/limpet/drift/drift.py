@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping
+from copy import copy
 from itertools import accumulate
 from typing import Any
 
@@ -195,6 +196,13 @@ class Drift:
         # FSDP divides the sum of the processes' gradients by their number.
         mean = total * (processes.size / weight)
         return mean + (corrected(sums[None])[0].clamp_min(0) / weight - mean.detach())
+
+    def for_model(self, model: nn.Module) -> "Drift":
+        """The drift of another model from the same reference predictions, which are shared."""
+        require_module(model)
+        other = copy(self)
+        other._model, other._evaluator = model, self._evaluator.for_model(unwrap(model))
+        return other
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the batches and predictions: tensors and one string."""

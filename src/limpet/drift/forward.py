@@ -25,7 +25,7 @@ from limpet.drift.statistics import Divergences
 from limpet.errors import MismatchError, NotFiniteError
 from limpet.likelihoods import UNDECLARED, Categorical, Likelihood, Similarities, bind
 from limpet.likelihoods.categorical import Softmax
-from limpet.support.modes import evaluating
+from limpet.support.modes import evaluating, every_module
 from limpet.task.checkpointing import checkpoints_in_force
 from limpet.task.cutting import Cutting
 from limpet.task.running import Runner
@@ -45,6 +45,9 @@ class Evaluator:
         self._is_examined = self._has_run = False
         self._writes_buffers: bool | None = None
         self._spread: float | None = None  # outputs for each entry of the inputs: the vocabulary
+
+    def for_model(self, model: nn.Module) -> "Evaluator":
+        return Evaluator(model, self._likelihood, self._runner.forward)
 
     @contextmanager
     def running(self, model: nn.Module, *, in_step: bool = False) -> Iterator[None]:
@@ -66,7 +69,7 @@ class Evaluator:
             self._is_examined = True
             if graph:
                 stack.enter_context(checkpoints_in_force(model, backward_later=True))
-            if graph and any(isinstance(module, nn.RNNBase) for module in model.modules()):
+            if graph and any(isinstance(module, nn.RNNBase) for module in every_module(model)):
                 # cuDNN's recurrent layers have no backward pass in evaluation mode.
                 stack.enter_context(torch.backends.cudnn.flags(enabled=False))
             yield

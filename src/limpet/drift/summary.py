@@ -104,7 +104,11 @@ class Summary:
             return replace(example, tokens=tokens)
         values = {name: column.tolist() for name, column in columns.items()}
         is_text = huggingface.writes_text(self._model)
-        names = decode if is_text else partial(huggingface.class_names, self._model)
+        names = (
+            (lambda ids: [decode([each])[0] for each in ids])
+            if is_text
+            else partial(huggingface.class_names, self._model)
+        )
 
         def token(i: int, text: str | None = None) -> Token:
             base, tuned = (
@@ -117,7 +121,10 @@ class Summary:
 
         count, separator = len(values["kl"]), [Token("\n→ ")] * bool(tokens)
         if is_text and huggingface.is_encoder_decoder(self._model):
-            return replace(example, tokens=tokens + separator + [token(i) for i in range(count)])
+            texts = decode(values["target"]) if "target" in values else [None] * count
+            return replace(
+                example, tokens=tokens + separator + list(map(token, range(count), texts))
+            )
         shown = [places.get(position + is_text) for position in values["position"]]
         if (is_text or count > 1) and None not in shown:
             for i, place in enumerate(shown):

@@ -297,10 +297,12 @@ class Penalty:
         return [term for held in self._current().state.held for term in held.terms]
 
     def shares(self) -> dict[str, float]:
-        """The penalty's value, split by parameter name.
+        """The penalty's value by parameter name. It does not tell which layers cause the drift.
 
         A weight's share is `strength / 2 · Δᵀ (C Δ)` over its own entries, so the shares add up to
-        `penalty()`. A bias that offsets its weight's change can have a share below zero.
+        `penalty()`. A bias that offsets its weight's change can have a share below zero. The
+        curvature holds only near the anchors and leaves out how layers act together, so undoing
+        the layer with the largest share may change next to nothing: test that with a `Drift`.
         """
         matching, adapted = self._checked()
         shares = dict.fromkeys(matching.state.shapes, 0.0)

@@ -15,7 +15,19 @@ from limpet.support.precision import autocast_off
 # With this flag, evaluation mode makes a 4-bit layer of bitsandbytes repack its weight permanently.
 _REPACKS = "support_avx512bf16_for_cpu"
 _FLAGS = ("training", _REPACKS)
+_ONLY_SET_FLAGS = (nn.Module.__module__, "transformers.modeling_utils")
 _CONTAINERS = (dict, OrderedDict, list, set)
+
+
+def every_module(model: nn.Module) -> list[nn.Module]:
+    """For each training step, where `modules()` is slow: it names every module on its way."""
+    found, seen = [model], {model, None}
+    for module in found:
+        for child in module._modules.values():
+            if child not in seen:
+                seen.add(child)
+                found.append(child)  # type: ignore[arg-type]
+    return found
 
 
 @contextmanager
@@ -26,13 +38,14 @@ def evaluating(model: nn.Module, copy_buffers: bool = True) -> Iterator[list[str
     caller may skip their copies the next time: quantised weights can be buffers.
     """
     written: list[str] = []
-    devices = {parameter.device for parameter in model.parameters()}
+    modules = every_module(model)
+    devices = {p.device for m in modules for p in m._parameters.values() if p is not None}
     with ExitStack() as stack:
         stack.enter_context(forked_rng(devices))
         stack.enter_context(autocast_off({device.type for device in devices}))
         if "torch._dynamo" in sys.modules:  # if not, nothing is compiled, and importing it is slow
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        _enter_evaluation_mode(stack, modules := list(model.modules()))
+        _enter_evaluation_mode(stack, modules)
         for module in modules:
             _keep_tensors(stack, module, written if copy_buffers else None)
         yield written
@@ -74,7 +87,7 @@ def _enter_evaluation_mode(stack: ExitStack, modules: list[nn.Module]) -> None:
     """Sets the flags directly: an overridden `eval()` may merge adapters into the weights."""
     stack.callback(_set_modes, [(module, module.training) for module in modules])
     for module in modules:
-        is_overridden = type(module).train is not nn.Module.train
+        is_overridden = getattr(type(module).train, "__module__", None) not in _ONLY_SET_FLAGS
         if module.training and is_overridden and takes_mode(module.train):
             stack.callback(module.train, True)  # it may have caches of evaluation mode to clear
     stack.enter_context(evaluation_flags(modules))

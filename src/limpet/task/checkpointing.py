@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils import checkpoint as checkpoints
 
 from limpet.errors import UnsupportedError
-from limpet.support.modes import evaluation_flags
+from limpet.support.modes import evaluation_flags, every_module
 
 # More than any one operation saves.
 _REMEMBERED = 8
@@ -21,16 +21,17 @@ _REMEMBERED = 8
 @contextmanager
 def checkpoints_in_force(model: nn.Module, *, backward_later: bool = False) -> Iterator[None]:
     """With `backward_later`, the model may be back in training mode when it is recomputed."""
+    modules = every_module(model)
     with ExitStack() as stack:
         # A reentrant checkpoint keeps its parameters out of the graph. The other kind does not.
         if "apply" not in vars(checkpoints.CheckpointFunction):
             stack.enter_context(
                 patch.object(checkpoints.CheckpointFunction, "apply", staticmethod(_not_reentrant))
             )
-            hooks = _recomputed_in_evaluation(model) if backward_later else _readable_twice()
+            hooks = _recomputed_in_evaluation(modules) if backward_later else _readable_twice()
             stack.enter_context(patch.object(checkpoints, "_checkpoint_hook", hooks))
-        if any(_is_from_transformers(kind) for kind in set(map(type, model.modules()))):
-            _checkpoint_transformers(stack, model)
+        if any(_is_from_transformers(kind) for kind in set(map(type, modules))):
+            _checkpoint_transformers(stack, modules)
         yield
 
 
@@ -38,7 +39,7 @@ def _is_from_transformers(kind: type) -> bool:
     return any(base.__module__.startswith("transformers.") for base in kind.__mro__)
 
 
-def _checkpoint_transformers(stack: ExitStack, model: nn.Module) -> None:
+def _checkpoint_transformers(stack: ExitStack, modules: list[nn.Module]) -> None:
     """Transformers itself checkpoints only in training mode."""
     transformers = sys.modules["transformers"]
     layer: Any = getattr(transformers, "GradientCheckpointingLayer", None)
@@ -48,8 +49,8 @@ def _checkpoint_transformers(stack: ExitStack, model: nn.Module) -> None:
             "`gradient_checkpointing`, so limpet cannot keep activation checkpointing on while it "
             "measures. Install transformers 5, or upgrade limpet."
         )
-    for module in model.modules():
-        if getattr(module, "gradient_checkpointing", False) is True:
+    for module in modules:
+        if vars(module).get("gradient_checkpointing") is True:
             if getattr(getattr(module, "config", None), "use_cache", False):
                 stack.enter_context(patch.object(module.config, "use_cache", False))
             if isinstance(module, layer):
@@ -75,9 +76,7 @@ def _checkpointed(forward: Callable[..., Any], cache: type) -> Callable[..., Any
     return run
 
 
-def _recomputed_in_evaluation(model: nn.Module) -> type:
-    modules = list(model.modules())
-
+def _recomputed_in_evaluation(modules: list[nn.Module]) -> type:
     class Hooks(checkpoints._checkpoint_hook):
         def __init__(self, frame: Any) -> None:
             super().__init__(frame)
