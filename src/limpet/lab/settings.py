@@ -149,6 +149,11 @@ class Settings:
         return f"{count:,} {'step' if self.steps else 'epoch'}{'' if count == 1 else 's'}"
 
     @property
+    def is_linear(self) -> bool:
+        """Whether one linear layer is all that trains."""
+        return not (self.hidden or self.model) and (self.freeze_backbone or not self.backbone)
+
+    @property
     def names_own_code(self) -> bool:
         return bool(self.model or self.backbone) or ":" in self.benchmark + self.method
 

@@ -94,6 +94,21 @@ def test_a_frozen_backbone_gives_the_run_of_its_features(module, data, blobs, mo
     assert once["state_bytes"] == expected["state_bytes"]
 
 
+def test_by_default_a_penalty_acts_on_a_frozen_backbone(module, data):
+    frozen = {"backbone": module.body, "freeze_backbone": True}
+    free, held = learned(data, **frozen), learned(data, "ewc-exact", strength=1e4, **frozen)
+    assert held["accuracy"][-1] != free["accuracy"][-1]
+    assert (free["settings"]["train_classes"], held["warnings"]) == ("all", [])
+
+
+def test_a_penalty_that_cannot_act_says_so_and_no_wider_grid_is_advised(module, data, tmp_path):
+    frozen = {"backbone": module.body, "freeze_backbone": True, "train_classes": "current"}
+    experiment = {"data": data, "methods": "ewc-exact", "strengths": [1, 1e4], **frozen, **SHORT}
+    row = sweep(experiment, tmp_path / "out")["ewc-exact"]
+    assert (row.edge, "no effect" in row.remarks[0]) == (None, True)
+    assert "nothing to protect" in row.final.records[0]["warnings"][0]
+
+
 def test_runs_share_one_pass_of_a_frozen_backbone(module, data):
     for seed in range(3):
         learned(data, backbone=module.body, freeze_backbone=True, seed=seed)

@@ -62,6 +62,14 @@ def test_own_data_keeps_its_classes(scripted, tmp_path, labels):
     assert [run.data for run in scripted.runs] == [former.digest] * 2
 
 
+def test_a_linear_model_keeps_its_softmax(scripted, tmp_path, mnist_dir):
+    experiment = {"benchmark": "disjoint-mnist", "methods": "l2", "hidden": []}
+    sweep(experiment | {"train_classes": "current"}, tmp_path, data_dir=mnist_dir)
+    as_of_a_release(tmp_path)
+    sweep(experiment | {"seeds": "0-1"}, tmp_path, data_dir=mnist_dir)
+    assert [run.train_classes for run in scripted.runs] == ["current"] * 2
+
+
 def test_a_row_keeps_the_shipped_strength_that_it_began_with(scripted, tuned, tmp_path):
     experiment = {"benchmark": "permuted-digits", "methods": "l2"}
     tuned["permuted-digits"] = {"l2": [{"strength": 7}]}

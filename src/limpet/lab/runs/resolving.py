@@ -48,6 +48,10 @@ def resolve(
     if given.get("backbone") and protocol.backbone is None:
         protocol = replace(protocol, hidden=())  # a linear head
     settings = _layered(protocol, published, spec, given)
+    # Under a softmax over the current classes, old rows of a linear model get no gradient.
+    is_open = "train_classes" not in {*given, *published.protocol}
+    if is_open and settings.is_linear and published.scenario == "class-incremental":
+        settings = _layered(replace(protocol, train_classes="all"), published, spec, given)
     if settings.model is not None:
         settings = replace(settings, model_code=find_factory(settings.model).digest)
     settings = replace(settings, method_code=spec.code)

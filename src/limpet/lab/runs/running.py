@@ -51,12 +51,19 @@ def run(
             progress=progress,
             checkpoint=saver,
         ).learn()
+    scenario = task_set.benchmark.scenario
+    shares_outputs = settings.train_classes == "all" or scenario == "domain-incremental"
+    if outcome.penalty and settings.is_linear and not shares_outputs:
+        outcome.warnings.append(
+            "Each task trains only its own rows of one linear layer, so the penalty has nothing to "
+            'protect. Give the head `hidden` layers, or set train_classes to "all".'
+        )
     if saver is not None:
         saver.remove()
     return make_record(
         settings,
         outcome,
-        scenario=task_set.benchmark.scenario,
+        scenario=scenario,
         classes=[task.classes for task in task_set.tasks],
         device=target.type,
         threads=torch.get_num_threads(),

@@ -90,6 +90,8 @@ class Migration:
 
 def _former_defaults(settings: Settings) -> Iterator[dict[str, Any]]:
     yield {}
+    if settings.is_linear:
+        yield {"train_classes": "current"}
 
 
 def _module_digest(name: str) -> str | None:

@@ -63,10 +63,20 @@ class MethodResult:
         return estimate([record["seconds"]["total"] for record in self.final.finished])
 
     @property
+    def ignores_strength(self) -> bool:
+        """Whether each seed gave the same accuracies at every strength."""
+        outcomes = [
+            [(each["accuracy"], each.get("validation_accuracy")) for each in runs.records]
+            for runs in self.tuning.values()
+        ]
+        is_complete = len(outcomes) > 1 and not self.is_provisional and bool(self.final.finished)
+        return is_complete and all(each == outcomes[0] for each in outcomes)
+
+    @property
     def edge(self) -> str | None:
         """The end of the grid beyond which a better strength may lie. Nothing lies below 0."""
         grid = self.entry.strengths
-        if len(grid) == 1 or not self.strength:
+        if len(grid) == 1 or not self.strength or self.ignores_strength:
             return None
         return {grid[0]: "lowest", grid[-1]: "highest"}.get(self.strength)
 
@@ -77,6 +87,7 @@ class MethodResult:
         warned = sum(bool(record["warnings"]) for record in self.records.values())
         conditions = {
             f"the best strength is the {self.edge} of its grid: widen the grid": self.edge,
+            "every strength gave the same accuracies, so it has no effect": self.ignores_strength,
             "the strength is a guess": self.entry.settings.strength_source == "guess",
             "the strength is provisional": self.is_provisional and self.strength is not None,
             f"{_runs(diverged)} diverged": diverged,
