@@ -25,6 +25,7 @@ REAL_DATA = os.environ.get("LIMPET_DATA_DIR")
 def offline(monkeypatch, tmp_path):
     """No test can reach a real download host or the user's cache."""
     monkeypatch.delenv("LIMPET_DATA_DIR", raising=False)
+    monkeypatch.delenv("LIMPET_CACHE_DIR", raising=False)
     monkeypatch.setattr("pooch.os_cache", lambda name: tmp_path / "cache" / name)
     monkeypatch.setattr(mnist, "URL", "nowhere://mnist/")
     monkeypatch.setattr(cifar, "URL", "nowhere://cifar/")

@@ -36,7 +36,7 @@ class Benchmark:
     protocol: Mapping[str, Any] = {}
     """The settings of its runs. `tasks` must be among them."""
     dataset: str = ""
-    """`mnist`, `cifar10` or `digits`."""
+    """`mnist`, `cifar10`, `cifar100` or `digits`."""
     classes_per_task: int | None = None
     """Without it, each task holds every class under its own permutation of the pixels."""
     first_task_classes: int | None = None
@@ -44,6 +44,8 @@ class Benchmark:
     shuffle_classes: bool = False
     network: str = "mlp"
     """`mlp` or `resnet`. For another, put `model` in the protocol."""
+    backbone_rate: float | None = None
+    """The learning rate where a pretrained backbone trains in full, if it differs."""
     ewc_anchors: Anchors = "latest"
     fisher_strength: float = 100.0
     """A guess at a good strength for the exact Fisher, from which the other guesses follow."""

@@ -10,7 +10,7 @@ from limpet.lab.user_code.classes import class_name, code_of, find_class
 from limpet.lab.values import Anchors, Choice, OrNone, Positive, Scenario, checked, unknown
 
 _USUAL_PROTOCOL = {"hidden": (100, 100), "batch_size": 128}
-_DATASET = Choice[Literal["mnist", "cifar10", "digits"]]
+_DATASET = Choice[Literal["mnist", "cifar10", "cifar100", "digits"]]
 _Network = Choice[Literal["mlp", "resnet"]]
 _Classes = OrNone[Classes]
 _TYPES = {

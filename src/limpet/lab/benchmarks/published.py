@@ -7,6 +7,28 @@ _SPLIT = {"tasks": 5, "steps": 2000, "restart_optimizer": False}
 # "Overcoming Catastrophic Forgetting via Hessian-free Curvature Estimates", 2019.
 _ONE_HEAD = {"epochs": 10, "hidden": (100, 100), "momentum": 0.5, "batch_size": 64}
 
+
+def _incremental_cifar(classes: int, tasks: int) -> Benchmark:
+    return Benchmark(
+        summary=f"CIFAR-{classes} in {tasks} tasks of {classes // tasks} classes, one head",
+        dataset=f"cifar{classes}",
+        network="resnet",
+        scenario="class-incremental",
+        classes_per_task=classes // tasks,
+        shuffle_classes=True,
+        protocol={
+            "tasks": tasks,
+            "epochs": 5,
+            "hidden": (20, 40, 80, 160),
+            "batch_size": 128,
+            "curvature_batch_size": 128,
+            "score_unseen": False,
+        },
+        backbone_rate=1e-4,
+        fisher_strength=1e3,
+    )
+
+
 BENCHMARKS = {
     "split-mnist": Benchmark(
         summary="Five pairs of digits, one head a task",
@@ -68,6 +90,8 @@ BENCHMARKS = {
         ewc_anchors="each",
         fisher_strength=100.0,
     ),
+    "incremental-cifar10": _incremental_cifar(10, tasks=5),
+    "incremental-cifar100": _incremental_cifar(100, tasks=10),
     "permuted-digits": Benchmark(
         summary="Ten permutations of scikit-learn's 8×8 digits, one head; needs no download",
         dataset="digits",

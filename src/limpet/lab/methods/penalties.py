@@ -92,6 +92,11 @@ class AlongMomentum(_HessianFree):
 
     @classmethod
     def check(cls, settings: Settings) -> None:
+        if settings.lora_rank:
+            raise BadValueError(
+                f"{settings.method} reads the momentum of each weight, which merged weights lack. "
+                "Leave out lora_rank, or use hf-eigenvector."
+            )
         if settings.momentum == 0:
             raise BadValueError(
                 f"{settings.method} reads the optimizer's momentum: set momentum above 0."

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import limpet
+from limpet.errors import BadValueError
 from limpet.lab.methods.base import Method
 from limpet.lab.methods.divergence import require_finite
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from limpet.lab.methods.experience import Experience
+    from limpet.lab.settings import Settings
 
 
 class SynapticIntelligence(Method):
@@ -25,6 +27,14 @@ class SynapticIntelligence(Method):
 
     summary = "Synaptic Intelligence"
     default_strength = 1.0
+
+    @classmethod
+    def check(cls, settings: Settings) -> None:
+        if settings.lora_rank:
+            raise BadValueError(
+                "si reads the gradient of each weight, which merged weights lack. Leave out "
+                "lora_rank, or use another penalty."
+            )
 
     def estimator(self) -> limpet.Estimator:
         return limpet.Identity()  # never asked: the importances come from the training itself

@@ -12,6 +12,7 @@ from limpet.errors import BadValueError, MismatchError
 from limpet.lab.data.dataset import Dataset
 from limpet.lab.data.seeding import seeded
 from limpet.lab.networks.factories import find_factory
+from limpet.lab.networks.lora import add_lora
 from limpet.lab.networks.pretrained import files_digest, load_pretrained, locate
 from limpet.lab.settings import Settings
 from limpet.lab.user_code.importing import user_errors
@@ -23,18 +24,24 @@ _OVERSHOOT = 0.25  # a user's bicubic resizing leaves the range a little
 
 
 class Backbone(nn.Module):
-    """Maps a task's inputs to features. Frozen, it stays in evaluation mode, statistics too."""
+    """Maps a task's inputs to features. Frozen or with LoRA, it stays in evaluation mode."""
 
     features: int
 
     def __init__(self, body: nn.Module, *, frozen: bool) -> None:
         super().__init__()
         self.body, self.frozen = body, frozen
+        self._stays_in_eval = frozen
         if frozen:
             body.requires_grad_(False)
 
+    def add_lora(self, rank: int) -> None:
+        add_lora(self.body, rank)
+        self._stays_in_eval = True
+        self.eval()
+
     def train(self, mode: bool = True) -> Self:
-        return super().train(mode and not self.frozen)
+        return super().train(mode and not self._stays_in_eval)
 
     def forward(self, inputs: Tensor) -> Tensor:
         if self.frozen or not (self.training or torch.is_grad_enabled()):

@@ -28,6 +28,7 @@ def _network(settings: Settings) -> list[str]:
     if settings.backbone is None:
         return [layers]
     state = "frozen" if settings.freeze_backbone else "trained"
+    state = f"LoRA of rank {settings.lora_rank}" if settings.lora_rank else state
     size = f" at {settings.backbone_size} pixels" if settings.backbone_size else ""
     head = f"a head of {layers}" if settings.model or settings.hidden else "a linear head"
     return [f"backbone {settings.backbone}{size}, {state}", head]

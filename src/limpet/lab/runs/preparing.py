@@ -50,6 +50,8 @@ def seeded_model(
             yield _network(task_set, settings, sample)
         else:
             backbone = build_backbone(settings, task_set.dataset, device)
+            if settings.lora_rank:
+                backbone.add_lora(settings.lora_rank)
             with torch.no_grad():
                 features = backbone(sample)
             head = _network(task_set, settings, features)

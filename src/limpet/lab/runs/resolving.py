@@ -47,6 +47,8 @@ def resolve(
     protocol = Settings(method=spec.name, **{**identity, **published.protocol})
     if given.get("backbone") and protocol.backbone is None:
         protocol = replace(protocol, hidden=())  # a linear head
+        if not (given.get("freeze_backbone") or given.get("lora_rank")):
+            protocol = replace(protocol, rate=published.backbone_rate or protocol.rate)
     settings = _layered(protocol, published, spec, given)
     # Under a softmax over the current classes, old rows of a linear model get no gradient.
     is_open = "train_classes" not in {*given, *published.protocol}
@@ -139,9 +141,17 @@ def _check_combination(settings: Settings, benchmark: Benchmark, spec: MethodSpe
                 f"{settings.method} steps in a new basis for each task, so its optimizer's state "
                 "cannot be kept. Set restart_optimizer to true."
             )
-    if settings.backbone is None and (settings.freeze_backbone or settings.backbone_size):
-        key = "freeze_backbone" if settings.freeze_backbone else "backbone_size"
-        raise BadValueError(f"{key} needs a backbone. Name one, or leave it out.")
+    for key in ("freeze_backbone", "lora_rank", "backbone_size"):
+        if getattr(settings, key) and settings.backbone is None:
+            raise BadValueError(f"{key} needs a backbone. Name one, or leave it out.")
+    if settings.freeze_backbone and settings.lora_rank:
+        raise BadValueError(
+            "lora_rank trains the backbone, and freeze_backbone does not. Give one."
+        )
+    if settings.lora_rank and settings.damping is not None:
+        raise BadValueError(
+            "LoRA's gradients can't be preconditioned. Leave out lora_rank or damping."
+        )
     if settings.backbone_size and names_function(settings.backbone or ""):
         raise BadValueError(
             "backbone_size is for a backbone from a folder or the Hub. A function's module gets "

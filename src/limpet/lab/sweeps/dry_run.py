@@ -25,7 +25,11 @@ from limpet.lab.user_code.importing import importing_from
 from limpet.lab.values import explained
 
 # Of each data set that would be downloaded: an example's shape, training examples and classes.
-_DOWNLOADS = {"mnist": ((784,), 60_000, 10), "cifar10": ((3, 32, 32), 50_000, 10)}
+_DOWNLOADS = {
+    "mnist": ((784,), 60_000, 10),
+    "cifar10": ((3, 32, 32), 50_000, 10),
+    "cifar100": ((3, 32, 32), 50_000, 100),
+}
 
 
 def check_sweep(

@@ -122,6 +122,7 @@ class Learner:
                 decay=settings.decay,
                 anchors=settings.anchors,
                 calibrate=settings.calibrate,
+                adapters=_lora_adapters if settings.lora_rank else None,
             )
         method.start()
         return method
@@ -171,6 +172,12 @@ class Learner:
         self._optimizer.step(lr * SCHEDULES[settings.schedule](steps_done / experience.steps))
         for method in self.methods:
             method.after_step()
+
+
+def _lora_adapters(model: nn.Module) -> list[limpet.Adapter]:
+    from limpet.integrations.peft import lora_adapters  # imports PEFT
+
+    return lora_adapters(model)
 
 
 def _returned(method: Method, hook: str, found: object, wanted: str) -> ExtensionError:
