@@ -14,7 +14,7 @@ FILES = {file.relative_to(ROOT): ast.parse(file.read_text("utf-8")) for file in 
 TORCH_NAMES = {*dir(torch.Tensor), *dir(torch.nn.Module())}
 DISTRIBUTED = re.compile(
     r"^(torch\.distributed|deepspeed)\b|\b(DTensor|DistributedDataParallel|DeepSpeedEngine"
-    r"|_local_tensor|full_tensor|device_mesh|_hp_mapping|ds_id|_fsdp\w+)$"
+    r"|_local_tensor|to_local|device_mesh|_hp_mapping|ds_id|_fsdp\w+)$"
 )
 
 

@@ -17,7 +17,7 @@ from torch import nn
 from limpet.errors import UnsupportedError
 
 _IN_THE_LOSS = "Add `penalty()` to the loss instead."
-_ATTRIBUTES = ("_hp_mapping", "get_full_hp_param")
+_ATTRIBUTES = {"_hp_mapping", "get_full_hp_param"}
 _optimizers: WeakSet[Any] = WeakSet()
 
 
@@ -26,7 +26,7 @@ def partitioned(model: nn.Module) -> list[Any]:
     deepspeed = sys.modules.get("deepspeed")
     if deepspeed is None or not deepspeed.comm.is_initialized():
         return []
-    mapped = [p for p in model.parameters() if any(hasattr(p, name) for name in _ATTRIBUTES)]
+    mapped: list[Any] = [p for p in model.parameters() if not _ATTRIBUTES.isdisjoint(vars(p))]
     # DeepSpeed's public accessor shows whether the name is still in use.
     probe = SimpleNamespace(_hp_mapping=None, get_full_hp_param=lambda: True)
     is_in_use = deepspeed.utils.safe_get_full_fp32_param(probe)

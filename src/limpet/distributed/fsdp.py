@@ -92,6 +92,11 @@ def is_distributed(tensor: Tensor) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
+def full_tensor(tensor: Any) -> Tensor:
+    """The unsharded values, detached. If it is sharded, every process calls it."""
+    return tensor.detach().full_tensor() if is_distributed(tensor) else tensor.detach()
+
+
 def distribute_like(parameter: Any, part: Tensor) -> Tensor:
     """The tensor that is sharded as the parameter is, and of which this process holds `part`."""
     if not is_distributed(parameter):
@@ -110,7 +115,7 @@ def shard_for(parameter: Any, values: Any) -> Tensor:
     if is_distributed(values):
         if is_distributed(parameter) and _shard(values) == _shard(parameter):
             return local(values)
-        values = values.full_tensor()
+        values = full_tensor(values)
     return _shard(parameter).cut(values) if is_distributed(parameter) else values
 
 

@@ -59,7 +59,7 @@ class LayerStack:
         self._adapters = _columns(adapters for _, adapters in layers)
         self._factors = [_stacked(adapters, like) for adapters in self._adapters]
         past = _columns(held.anchors[held.names[0]].adapters for held, _ in layers)
-        parts = []
+        parts: list[tuple[Tensor, Tensor]] = []
         for now, old in zip_longest(self._factors, (_stacked(each, like) for each in past)):
             if now and old and now[0].shape == old[0].shape:
                 # B A − B₀ A₀ = (B − B₀) A + B₀ (A − A₀), in which nothing large cancels.

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from limpet.distributed.fsdp import full_tensor
 from limpet.weights.parameters import unwrap
 
 _TENSORS_AT_ONCE = 8
@@ -35,7 +36,7 @@ def model_digest(model: nn.Module) -> str:
     names, hashes = sorted(named), list[str]()
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         for first in range(0, len(names), _TENSORS_AT_ONCE):
-            tensors = [_unsharded(named[name]) for name in names[first : first + _TENSORS_AT_ONCE]]
+            tensors = [full_tensor(named[name]) for name in names[first : first + _TENSORS_AT_ONCE]]
             hashes += pool.map(_hash, tensors)
     devices = sorted({tensor.device.type for tensor in named.values()})
     described = [names, hashes, devices, _config(model), [] if base_only else _adapters(model)]
@@ -68,19 +69,14 @@ def _changes_nothing(layer: Any) -> bool:
     if hasattr(layer, "modules_to_save"):
         originals = list(layer.original_module.parameters())
         return all(
-            mine.dtype == original.dtype and torch.equal(_unsharded(mine), _unsharded(original))
+            mine.dtype == original.dtype and torch.equal(full_tensor(mine), full_tensor(original))
             for copy in layer.modules_to_save.values()
             for mine, original in zip(copy.parameters(), originals, strict=True)
         )
     if not hasattr(layer, "lora_B") or layer.lora_variant:  # a variant, such as DoRA, does more
         return False
     zeros = (*layer.lora_B.parameters(), *layer.lora_embedding_A.values())
-    return not any(_unsharded(factor).any() for factor in zeros)
-
-
-def _unsharded(tensor: Any) -> Tensor:
-    tensor = tensor.detach()
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return not any(full_tensor(factor).any() for factor in zeros)
 
 
 def _hash(tensor: Tensor) -> str:
