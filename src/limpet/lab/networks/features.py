@@ -19,7 +19,7 @@ from limpet.lab.data.lazy import Inputs, LazyInputs
 from limpet.lab.data.own import content_digest
 from limpet.lab.networks.backbone import AT_ONCE, Backbone, build_backbone
 from limpet.lab.settings import Settings
-from limpet.support.writing import write_whole
+from limpet.support.writing import write_atomically
 
 KEPT_BYTES = 2 * 2**30
 _EXAMPLES_A_FILE = 160 * AT_ONCE
@@ -77,7 +77,7 @@ def _encoded(
         except (OSError, SafetensorError, KeyError):
             features = compute(inputs)
         try:
-            write_whole(folder / name, save({"features": np.ascontiguousarray(features)}))
+            write_atomically(folder / name, save({"features": np.ascontiguousarray(features)}))
         except FileError:
             warnings.warn(f"Features can't be cached in {folder.parent}.", stacklevel=1)
         return features
