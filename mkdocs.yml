@@ -49,6 +49,8 @@ nav:
   - Guides:
       - recipes.md
       - trainers.md
+      - other-models.md
+      - own-loop.md
       - sharding.md
       - merging.md
       - unusual-models.md

@@ -1,5 +1,9 @@
+import os
+
 import pytest
 import torch
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or each of TRL's trainers reports its use
 
 
 def pytest_collectstart():

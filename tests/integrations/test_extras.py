@@ -10,6 +10,8 @@ import pytest
         ("transformers", "transformers", "transformers"),
         ("transformers", "accelerate", "transformers"),
         ("peft", "peft", "transformers"),
+        ("trl", "trl", "trl"),
+        ("sentence_transformers", "sentence_transformers", "sentence-transformers"),
         ("lightning", "lightning", "lightning"),
         ("avalanche", "avalanche", "avalanche"),
     ],

@@ -4,6 +4,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.tuner import Tuner
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -197,3 +198,16 @@ def test_before_the_trainer_has_run_it_warns_that_hooks_are_skipped():
     trainer.validate(module, loader(x, y), verbose=False)
     late.consolidate(trainer, loader(x, y))
     assert_same(late.penalty.importance(), reference.fisher(module.net, x / 9, y), 1e-4)
+
+
+def test_lr_find_trains_with_the_penalty(tmp_path):
+    def losses(strength):
+        net, penalty, x, y = by_hand.new_task(strength=strength)
+        module = Module(net)
+        trainer = trainer_with(PenaltyCallback(penalty), default_root_dir=tmp_path)
+        search = {"min_lr": 0.01, "max_lr": 0.1, "num_training": 4, "update_attr": False}
+        found = Tuner(trainer).lr_find(module, loader(x, y), **search)
+        assert "on_before_optimizer_step" not in vars(module)
+        return found.results["loss"]
+
+    assert losses(30.0) != losses(0.0)

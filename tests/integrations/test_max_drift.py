@@ -1,11 +1,10 @@
-"""`max_drift` in Hugging Face's trainer."""
+"""`max_drift` on a language model, under Transformers and Lightning."""
 
-import copy
-import re
-import runpy
-import sys
-from pathlib import Path
+import itertools
+import shutil
+from unittest import mock
 
+import lightning
 import pytest
 import torch
 import transformers
@@ -13,140 +12,217 @@ from peft import PeftModel
 
 import limpet
 from limpet import errors
-from limpet.integrations import guard
-from limpet.integrations.transformers import BUDGET_FILE, PenaltyTrainer, own_text
+from limpet.integrations import protection
+from limpet.integrations.lightning import PenaltyCallback
+from limpet.integrations.transformers import PenaltyTrainer, own_text
 from tests.drift.test_drift import divergences
-from tests.helpers import data
 from tests.integrations import tiny_language as tiny
+from tests.integrations import two_tasks as two
 from tests.integrations.by_hand import weights
-from tests.integrations.test_transformers import Classifier, Stream, arguments, rows
+from tests.integrations.test_lightning import trainer_with
+from tests.integrations.test_transformers import Stream, arguments
 
-pytestmark = pytest.mark.filterwarnings("ignore::limpet.errors.PulledBackWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore::FutureWarning")
 
 LIMIT = 0.05
-SETTINGS = {"max_steps": 12, "learning_rate": 0.03, "gradient_accumulation_steps": 1}
+SETTINGS = {"max_steps": 12, "learning_rate": 0.02, "gradient_accumulation_steps": 1}
 
 
-@pytest.fixture(autouse=True)
-def less_text(monkeypatch):
-    monkeypatch.setattr(guard, "_MEASURED_TEXTS", 24)
-
-
-def writer(folder, model, limit=LIMIT, kind=PenaltyTrainer, **changes):
-    options = {"max_drift": limit} if kind is PenaltyTrainer else {}
-    return kind(
+def writer(folder, model, ours=None, **changes):
+    """`ours` are limpet's arguments. If there are none, it is a plain Trainer."""
+    ours = {"max_drift": LIMIT} if ours is None else ours
+    return (PenaltyTrainer if ours else transformers.Trainer)(
         model,
         arguments(folder, **SETTINGS | changes),
         train_dataset=tiny.new_text(),
         processing_class=tiny.tokenizer(),
-        **options,
+        **ours,
     )
 
 
-def classifier(folder, **changes):
-    torch.manual_seed(0)
-    new, old = (rows(*data(n, dtype=torch.float32)) for n in (10, 200))
-    settings = SETTINGS | {"per_device_train_batch_size": 10, "learning_rate": 0.1} | changes
-    args = arguments(folder, **settings)
-    return PenaltyTrainer(Classifier(), args, None, new, new, max_drift=LIMIT), old
+class Writer(lightning.LightningModule):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def training_step(self, batch):
+        return self.model(**batch).loss
+
+    def configure_optimizers(self):
+        return torch.optim.Adam([p for p in self.parameters() if p.requires_grad], 0.02)
 
 
+def fit(model, *callbacks, resume=None, **changes):
+    trainer = trainer_with(*callbacks, **{"accumulate_grad_batches": 1} | changes)
+    trainer.fit(Writer(model), torch.utils.data.DataLoader(tiny.new_text(12), 2), ckpt_path=resume)
+
+
+def texts(count, seed=1):
+    """Of the letters d to h, which the new text lacks."""
+    letters = torch.randint(7, 12, (count, 8), generator=torch.Generator().manual_seed(seed))
+    return torch.nn.functional.pad(letters, (1, 0))
+
+
+@torch.no_grad()
+def drift_on(ids, start, model):
+    logits = (each.eval()(input_ids=ids).logits[:, :-1].float() for each in (start, model))
+    return divergences(*logits).mean().item()
+
+
+@torch.no_grad()
+def new_loss(model):
+    ids = torch.stack([row["labels"] for row in tiny.new_text(3)])
+    return model.eval()(input_ids=ids, labels=ids).loss.item()
+
+
+@pytest.mark.filterwarnings("error::limpet.errors.PulledBackWarning")
 def test_one_argument_keeps_the_limit_saves_that_model_and_resumes_exactly(tmp_path, monkeypatch):
-    model = tiny.model(r=2, lora_dropout=0.1)
-    witness, new = tiny.Witness(model, tiny.tokenizer()), tiny.new_text()[0]["labels"][None]
-    trainer = writer(tmp_path, model, save_strategy="steps", save_steps=5)
-    result = trainer.train()
-    model.eval()
+    def trained(resume=None, **changes):
+        trainer = writer(tmp_path, tiny.model(r=2, lora_dropout=0.1), max_steps=40, **changes)
+        return trainer, trainer.train(resume).metrics
+
+    witness = tiny.Witness(tiny.model(r=2), tiny.tokenizer())
+    trainer, metrics = trained(save_strategy="steps", save_steps=35)
+    model = trainer.model.eval()
     assert LIMIT / 3 < witness(model) < 1.3 * LIMIT
-    assert result.metrics["drift"] == trainer.drift() <= LIMIT
-    assert (
-        model(input_ids=new, labels=new).loss < witness.start(input_ids=new, labels=new).loss - 0.3
-    )
-    assert all("lora" not in name for name in trainer.penalty.shares())
-    logged = [entry for entry in trainer.state.log_history if "loss" in entry]
-    assert (logged[-1]["drift"], logged[-1]["strength"]) == trainer.budget.history[-1][1:]
+    *_, last_step, _ = trainer.state.log_history
+    assert metrics["drift"] == last_step["drift/documents"] == trainer.drift() <= LIMIT
+    free = trained(ours={})[0].model.eval()
+    rival = two.pulled_back(witness.start, free, lambda each: witness(each) <= LIMIT)
+    gain, rivals_gain = (new_loss(witness.start) - new_loss(each) for each in (model, rival))
+    assert gain > 1.3 * rivals_gain
 
-    saved = PeftModel.from_pretrained(tiny.model(), tmp_path / "checkpoint-12")
+    saved = PeftModel.from_pretrained(tiny.model(), tmp_path / "checkpoint-40")
     torch.testing.assert_close(weights(saved), weights(model), rtol=0, atol=0)
-
-    monkeypatch.delattr(guard.Guard, "protect")  # nothing is written or measured again
-    resumed = writer(tmp_path, tiny.model(r=2, lora_dropout=0.1))
-    resumed.train(str(tmp_path / "checkpoint-5"))
+    monkeypatch.delattr(protection, "own_kinds")  # nothing is written again
+    resumed, _ = trained(str(tmp_path / "checkpoint-35"))
     torch.testing.assert_close(weights(resumed.model), weights(model), rtol=0, atol=0)
-    assert resumed.budget.history == trainer.budget.history
-
-    (tmp_path / "checkpoint-5" / BUDGET_FILE).write_bytes(b"cut off")
-    with pytest.raises(errors.UnreadableError, match=BUDGET_FILE):
-        resumed.train(str(tmp_path / "checkpoint-5"))
+    (tmp_path / "checkpoint-35/limit.safetensors").write_bytes(b"cut off")
+    with pytest.raises(errors.UnreadableError, match=r"limit\.safetensors"):
+        resumed.train(str(tmp_path / "checkpoint-35"))
 
 
-def test_a_loose_limit_equals_plain_training(tmp_path):
-    ours = writer(tmp_path, tiny.model(), 100.0, max_steps=3)
-    ours.train()
-    plain = writer(tmp_path, tiny.model(), kind=transformers.Trainer, max_steps=3)
-    plain.train()
-    torch.testing.assert_close(weights(ours.model), weights(plain.model), rtol=0, atol=0)
+def test_lightning_writes_text_and_answers_prompts_with_the_first_weights_when_resumed(tmp_path):
+    def trained(*callbacks, **changes):
+        prompts = [{"prompt": " ".join(words)} for words in itertools.product("defg", repeat=2)]
+        callback = PenaltyCallback(keep={"asked": prompts}, tokenizer=tiny.tokenizer())
+        fit(model := tiny.model(r=2), callback, *callbacks, **changes)
+        assert set(callback.report().kinds) == {"documents", "asked"}
+        return model.eval()
+
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+    model = trained(saver, enable_checkpointing=True)
+    assert LIMIT / 5 < tiny.Witness(tiny.model(r=2), tiny.tokenizer())(model) < 1.3 * LIMIT
+    resumed = trained(resume=tmp_path / "epoch=0.ckpt")
+    torch.testing.assert_close(weights(resumed), weights(model), rtol=0, atol=0)
+
+
+def test_the_base_reference_counts_an_earlier_fine_tune(tmp_path):
+    model, witness = tiny.model(r=2), tiny.Witness(tiny.model(), tiny.tokenizer())
+    for _ in range(2):
+        writer(tmp_path, model, {"reference": "base"}).train()
+    assert LIMIT / 3 < witness(model.eval()) < 1.3 * LIMIT
 
 
 def test_it_steers_the_callers_penalty_on_the_callers_own_text(tmp_path):
     model = tiny.model()
     penalty = limpet.Penalty(model, limpet.DiagonalFisher("sample"), strength=1e9)
-    args = arguments(tmp_path, **SETTINGS | {"max_steps": 3})
-    trainer = PenaltyTrainer(model, args, None, tiny.new_text(), penalty=penalty, max_drift=LIMIT)
+    trainer = writer(tmp_path, model, {"penalty": penalty, "max_drift": LIMIT}, max_steps=3)
     trainer.consolidate(own_text(model, tiny.tokenizer(), examples=16, prompts=["a b"]))
     trainer.train()
-    assert (trainer.penalty, penalty.tasks, trainer.budget.teacher) == (penalty, 1, None)
+    assert (trainer.penalty, penalty.tasks, trainer.limit.kinds) == (penalty, 1, ["old"])
     assert 0 < penalty.strength < 1e6
     assert 0 < trainer.drift() <= LIMIT
 
 
-@pytest.mark.parametrize("ending", ["early", "best"])
-def test_a_classifier_ends_within_the_limit_on_its_old_data(tmp_path, ending):
-    class Stop(transformers.TrainerCallback):
-        def on_step_end(self, args, state, control, **kwargs):
-            control.should_training_stop = state.global_step == 3
+def test_no_old_example_is_saved_or_uploaded(tmp_path):
+    def upload_folder(*, folder_path, **_):
+        shutil.copytree(folder_path, tmp_path / "hub" / str(hub.upload_folder.call_count))
+        return mock.MagicMock()
 
-    best = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 2, "save_steps": 2}
-    changes = best | {"load_best_model_at_end": True} if ending == "best" else {}
-    trainer, old = classifier(tmp_path, **changes, learning_rate=0.3)
-    start, fresh = copy.deepcopy(trainer.model.net), torch.randn(2000, 4)
-    trainer.consolidate(Stream(old) if ending == "early" else old)
-    trainer.add_callback(Stop)
-    with pytest.warns(errors.PulledBackWarning):
+    hub, old = mock.MagicMock(), texts(32)
+    hub.create_repo.return_value.repo_id = "someone/model"
+    hub.upload_folder.side_effect = upload_folder
+    keep = {"documents": None, "private": [{"input_ids": row} for row in old[:16].tolist()]}
+    pushing = {"push_to_hub": True, "hub_strategy": "checkpoint", "save_only_model": True}
+    with mock.patch("transformers.trainer.hf_api", return_value=hub):
+        settings = pushing | {"save_strategy": "steps", "max_steps": 2}
+        trainer = writer(tmp_path / "run", tiny.model(), {"keep": keep}, **settings)
+        trainer.consolidate([{"input_ids": row} for row in old[16:].tolist()])
         trainer.train()
-    assert trainer.drift() <= LIMIT
-    assert LIMIT / 2 < divergences(start(fresh), trainer.model.net(fresh)).mean() < 1.5 * LIMIT
+    assert list(tmp_path.glob("hub/*/limit.safetensors"))
+    assert not two.holds_an_example(tmp_path, old)
 
 
-def test_the_drift_is_measured_on_examples_that_nothing_else_sees(tmp_path):
-    trainer, old = classifier(tmp_path)
-    for task in (old[:100], old[100:]):
-        trainer.consolidate(task)
-    held_out, taught = (
-        {float(x) for batch in drift.batches for x in batch["x"][:, 0]}
-        for drift in (trainer.budget.drift, trainer.budget.teacher)
-    )
-    assert (len(held_out), len(taught), trainer.penalty.tasks) == (40, 160, 2)
-    assert not held_out & taught
+def test_an_endless_stream_is_read_in_part_and_not_through_the_collator(tmp_path):
+    old, trainer = texts(64), writer(tmp_path, tiny.model())
+    trainer.data_collator = mock.Mock(side_effect=AssertionError)
+    trainer.consolidate(Stream(itertools.cycle({"input_ids": row} for row in old.tolist())))
+    assert trainer.report().kinds["old"].predictions == 16 * 8
 
 
-def test_mistakes_are_refused_before_any_training(tmp_path):
-    for limit in (0, -0.1, float("nan"), "0.05", True):
-        with pytest.raises(errors.ArgumentError, match="max_drift"):
-            writer(tmp_path, None, limit)
-    with pytest.raises(errors.BadTypeError, match="max_drift"):
-        PenaltyTrainer(Classifier(), arguments(tmp_path))
-    trainer, old = classifier(tmp_path)
-    with pytest.raises(errors.UnsupportedError, match=r"trainer.consolidate\(old\)"):
-        trainer.train()
-    with pytest.raises(errors.BadValueError, match="two batches or more"):
-        trainer.consolidate(old[:1])
-    with pytest.raises(errors.BadValueError, match="no drift yet"):
-        trainer.drift()
-    assert (trainer.state.global_step, trainer.penalty.tasks) == (0, 0)
-    trainer = PenaltyTrainer(tiny.model(), arguments(tmp_path), None, tiny.new_text(), max_drift=1)
-    with pytest.raises(errors.BadTypeError, match="processing_class"):
-        trainer.train()
+def with_half_precision_attention(model):
+    """Like FlashAttention, it follows autocast and otherwise refuses float32."""
+
+    def attention(module, query, key, value, mask, **_):
+        if query.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
+            raise RuntimeError("Only half precision is supported.")
+        sdpa = torch.nn.functional.scaled_dot_product_attention
+        return sdpa(query, key, value, is_causal=query.shape[2] > 1).transpose(1, 2), None
+
+    transformers.AttentionInterface.register("half_precision", attention)
+    model.config._attn_implementation = "half_precision"
+    return model
+
+
+@pytest.mark.parametrize("in_lightning", [False, True])
+def test_a_model_that_runs_only_under_autocast_keeps_the_limit(tmp_path, in_lightning):
+    model = with_half_precision_attention(tiny.model())
+    if in_lightning:
+        fit(
+            model,
+            PenaltyCallback(max_drift=LIMIT, tokenizer=tiny.tokenizer()),
+            precision="bf16-mixed",
+        )
+    else:
+        writer(tmp_path, model, bf16=True).train()
+    (plain := tiny.model()).load_state_dict(model.state_dict())
+    assert LIMIT / 3 < tiny.Witness(tiny.model(), tiny.tokenizer())(plain) < 1.3 * LIMIT
+
+
+@pytest.mark.parametrize("in_lightning", [False, True])
+def test_a_penalty_measures_a_model_that_runs_only_under_autocast(tmp_path, in_lightning):
+    model, ids = with_half_precision_attention(tiny.model()), texts(4)
+    penalty = limpet.Penalty(model, limpet.DiagonalFisher("empirical"), strength=1.0)
+    if in_lightning:
+        trainer = trainer_with(precision="bf16-mixed")
+        with pytest.warns(UserWarning, match="has not run yet"):
+            PenaltyCallback(penalty).consolidate(trainer, iter([{"input_ids": ids}]))
+    else:
+        trainer = writer(tmp_path, model, {"penalty": penalty}, bf16=True)
+        trainer.consolidate([{"input_ids": row} for row in ids])
+    exact = limpet.importance(tiny.model(), [{"input_ids": ids}], penalty.estimator)
+    for name, values in penalty.importance().items():
+        assert (values - exact[name]).norm() < 0.1 * exact[name].norm()
+
+
+def test_distillation_saves_no_more_activations_than_checkpointed_training(tmp_path):
+    def most_saved(ours):
+        model, sizes = tiny.model(r=2), [0]
+        trainer = writer(tmp_path, model, ours, gradient_checkpointing=True, max_steps=6)
+        model.register_forward_pre_hook(lambda *_: sizes.append(0))
+
+        def count(tensor):
+            sizes[-1] += 1
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+            result = trainer.train()
+        return max(sizes), result.metrics
+
+    limited, metrics = most_saved({"keep": {"documents": texts(16).tolist()}, "max_drift": 0.001})
+    assert metrics["multiplier/documents"] > 0
+    assert limited < 1.5 * most_saved({})[0]
 
 
 def test_faulty_training_data_shows_before_any_writing(tmp_path):
@@ -154,26 +230,4 @@ def test_faulty_training_data_shows_before_any_writing(tmp_path):
     trainer.train_dataset = None
     with pytest.raises(ValueError, match="train_dataset"):
         trainer.train()
-    assert trainer.penalty.tasks == 0
-
-
-def test_the_example_prints_the_gain_the_drift_and_the_layers(tmp_path, monkeypatch, capsys):
-    tiny.model().save_pretrained(tmp_path)
-    tokenizer = tiny.tokenizer()
-    tokenizer.pad_token = None  # as GPT-2's
-    tokenizer.save_pretrained(tmp_path)
-    text, example = tmp_path / "new.txt", Path(__file__).parents[2] / "examples/language-model"
-    options = f"--length 9 --steps 8 --rate 0.02 --rank 2 --out {tmp_path / 'tuned'}"
-    monkeypatch.setattr(sys, "argv", ["example", str(tmp_path), str(text), *options.split()])
-    text.write_text("a b c\r\n" * 60, encoding="utf-8-sig")
-    runpy.run_path(example / "under_a_limit.py", run_name="__main__")
-    printed = capsys.readouterr().out
-    gain, drift = (float(re.search(rf"{name}: +(\S+)", printed)[1]) for name in ("Gain", "Drift"))
-    assert gain > 0.1
-    assert 0 < drift <= LIMIT
-    assert len(re.findall(r"\d%  model\.layers\.0\.\w+\.\w+_proj\n", printed)) == 5
-    assert (tmp_path / "tuned/adapter_model.safetensors").exists()
-
-    text.write_bytes("café ".encode("latin-1") * 100)
-    with pytest.raises(SystemExit, match="UTF-8"):
-        runpy.run_path(example / "under_a_limit.py", run_name="__main__")
+    assert trainer.limit is None

@@ -11,7 +11,6 @@ from accelerate.utils import DistributedType
 from safetensors.torch import load_file
 
 import limpet
-from limpet.integrations import guard
 from limpet.integrations.transformers import PenaltyTrainer
 from tests.integrations import by_hand, tiny_language
 from tests.integrations.test_transformers import Classifier, arguments, rows
@@ -93,12 +92,11 @@ def with_a_penalty(world, name, **fsdp):
 
 
 def under_a_limit(world, name, lora, **fsdp):
-    """On the model's own text, of which a little will do here."""
+    """On the model's own text."""
     folder, results = Path(f"limit-{name}-{lora}"), {}
     for resume in (None, str(folder / "checkpoint-4")):
         model = tiny_language.model(**{"r": 2} if lora else {})
-        few = mock.patch.multiple(guard, _MEASURED_TEXTS=8, _HELD_OUT_TEXTS=8)
-        with engine(name, **fsdp) as options, few:
+        with engine(name, **fsdp) as options:
             options |= {"optim": "sgd", "learning_rate": 0.5 if lora else 0.1, "max_steps": 6}
             options["optim_args"] = "momentum=0.3"  # FSDP cannot load an optimizer without state
             saving = {} if resume else {"save_strategy": "steps", "save_steps": 4}

@@ -22,7 +22,7 @@ _AXES_OF_A_ROW = {"input_ids": 1, "input_values": 1, "input_features": 2, "pixel
 def peeked(examples: Any) -> tuple[Any, Any]:
     """The first item, and the examples with it still in them."""
     if isinstance(examples, str | bytes | PathLike | Mapping) or not (
-        isinstance(examples, Iterable) or _is_indexed(examples)
+        isinstance(examples, Iterable) or is_indexed(examples)
     ):
         raise BadTypeError(
             "The examples to keep must be a list, a data set or a stream, but are a "
@@ -46,7 +46,7 @@ def holds_batches(examples: Any, first: Any) -> bool:
             for name, axes in _AXES_OF_A_ROW.items():
                 if str(key).endswith(name):
                     return isinstance(value, Tensor) and value.ndim > axes
-    if _is_indexed(examples) and not isinstance(examples, Sequence):
+    if is_indexed(examples) and not isinstance(examples, Sequence):
         return False  # a data set
     if isinstance(first, Mapping | list | tuple):
         values = list(first.values() if isinstance(first, Mapping) else first)
@@ -59,7 +59,7 @@ def holds_batches(examples: Any, first: Any) -> bool:
 def distinct_rows(examples: Any, digest: Any) -> Iterator[Any]:
     """Drawn from all that has a length, and else the first. Each row enters `digest`."""
     rows: Iterable[Any] = examples
-    if _is_indexed(examples):
+    if is_indexed(examples):
         size, row = len(examples), getattr(examples, "__getitem__")  # noqa: B009
         digest.update(str(size).encode())
         rows = map(row, random.Random(0).sample(range(size), min(size, MOST_ROWS_READ)))
@@ -85,13 +85,13 @@ def row_digest(value: Any) -> bytes:
     return hashlib.sha256(b"".join(parts)).digest()
 
 
-def _is_indexed(examples: Any) -> bool:
+def is_indexed(examples: Any) -> bool:
     # A stream of `datasets` has `__getitem__` for its columns, and may be given a length.
     indexed = hasattr(examples, "__len__") and hasattr(examples, "__getitem__")
     return indexed and not isinstance(examples, IterableDataset)
 
 
 def _in_order(examples: Any) -> Iterator[Any]:
-    if _is_indexed(examples):
+    if is_indexed(examples):
         return (examples[i] for i in range(len(examples)))
     return iter(examples)

@@ -1,0 +1,54 @@
+"""A sentiment classifier gains the label "question", and keeps its labels for news sentences."""
+
+import torch
+from common import data_folder, divergences, settings, show, shuffled_lines
+from transformers import (
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    Trainer,
+    TrainingArguments,
+)
+
+from limpet.integrations.transformers import PenaltyTrainer
+
+NAME = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+data, tokenizer = data_folder(__doc__), AutoTokenizer.from_pretrained(NAME)
+news = shuffled_lines(data / "ntrex/newstest2019-src.eng.txt")
+science = shuffled_lines(data / "arc-easy/arc_easy.jsonl")
+questions = [row["query"].removeprefix("Question: ") for row in science]
+new = [{**tokenizer(text, truncation=True, max_length=32), "labels": 2} for text in questions[:240]]
+
+
+def add_a_label(model):
+    old, head = model.classifier, torch.nn.Linear(model.config.dim, 3)
+    head.weight.data[:2], head.bias.data[:2] = old.weight.data, old.bias.data
+    model.classifier, model.num_labels, model.config.num_labels = head, 3, 3
+
+
+@torch.no_grad()
+def logits(model, texts):
+    parts = (texts[first : first + 8] for first in range(0, len(texts), 8))
+    batches = (tokenizer(part, padding=True, return_tensors="pt") for part in parts)
+    return torch.cat([model.eval()(**batch).logits for batch in batches])
+
+
+before = logits(AutoModelForSequenceClassification.from_pretrained(NAME), news[-256:])
+for run in ("free", "limited"):
+    model = AutoModelForSequenceClassification.from_pretrained(NAME)
+    arguments = TrainingArguments(**settings(steps=40, learning_rate=5e-5, batch_size=8))
+    parts = {"train_dataset": new, "processing_class": tokenizer}
+    if run == "free":
+        trainer = Trainer(model, arguments, **parts)
+    else:
+        trainer = PenaltyTrainer(model, arguments, **parts, max_drift=0.05)
+        trainer.consolidate(news[:512])  # before the head grows
+    add_a_label(model)
+    trainer.train()
+    after = logits(model, news[-256:])
+    show(
+        run,
+        drift=divergences(before, after).mean(),
+        old=(after.argmax(1) == before.argmax(1)).float().mean(),
+        new=(logits(model, questions[-128:]).argmax(1) == 2).float().mean(),
+    )
+print(trainer.report())

@@ -1,0 +1,105 @@
+"""What a Lightning `Trainer` says of its run: the model, the device, and the batches."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer, strategies
+from lightning.pytorch.utilities import move_data_to_device
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+
+from limpet import Keep
+from limpet.errors import UnsupportedError
+from limpet.integrations import training
+from limpet.integrations.protection import Run
+from limpet.text.preparing import prepare
+
+_AUTOCAST = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
+
+
+def run_of(trainer: Trainer, model: nn.Module, tokenizer: Any, group: Any) -> Run:
+    loader = trainer.train_dataloader  # None until `fit`
+    batch_size = getattr(loader, "batch_size", None)
+    steps = None if loader is None else trainer.estimated_stepping_batches
+
+    def prepared(kind: Keep) -> Keep:
+        if tokenizer is not None and not isinstance(kind.examples, DataLoader):
+            return prepare(model, tokenizer, kind, group=group)
+        examples, held_out = (_sampled(trainer, each) for each in (kind.examples, kind.held_out))
+        return replace(kind, examples=examples, held_out=held_out)
+
+    return Run(
+        model,
+        tokenizer,
+        prepared,
+        group=group,
+        seed=0,  # Lightning has none, and a resumed run must draw the same
+        autocast=_AUTOCAST.get(trainer.precision),
+        steps=int(steps) if steps is not None and 0 < steps < float("inf") else None,
+        batch_size=batch_size and batch_size * trainer.accumulate_grad_batches,
+    )
+
+
+def group_of(trainer: Trainer) -> Any:
+    return training.whole_group(trainer.world_size)
+
+
+def language_model(module: LightningModule) -> nn.Module:
+    """The outermost one inside it, with its adapters."""
+    inside = (each for each in module.modules() if each is not module)
+    return next((each for each in inside if hasattr(each, "generation_config")), module)
+
+
+@contextmanager
+def on_device(trainer: Trainer, model: nn.Module) -> Iterator[None]:
+    home = next(model.parameters()).device  # the CPU, once `fit` has returned
+    try:
+        model.to(trainer.strategy.root_device)
+        yield
+    finally:
+        model.to(home)
+
+
+def require_known_strategy(trainer: Trainer) -> None:
+    if isinstance(trainer.strategy, strategies.FSDPStrategy | strategies.DeepSpeedStrategy):
+        raise UnsupportedError(
+            f"The callback does not support {type(trainer.strategy).__name__}. Use "
+            'strategy="ddp", or ModelParallelStrategy with `fully_shard`. Under DeepSpeed '
+            "ZeRO-1 or ZeRO-2, you can add `penalty()` to the loss in `training_step` instead."
+        )
+
+
+def transferred(trainer: Trainer, batches: Any) -> Any:
+    """Batches as `training_step` gets them, each made when it is read and left on the CPU."""
+    return None if batches is None else _Transferred(trainer, batches)
+
+
+def _sampled(trainer: Trainer, batches: Any) -> Any:
+    """A loader stays one, so that the limit can draw from it whatever its sampler's state."""
+    is_plain = type(batches) is DataLoader and not isinstance(batches.dataset, IterableDataset)
+    if not is_plain or batches.batch_size is None:
+        return transferred(trainer, batches)
+    return DataLoader(
+        batches.dataset,
+        batches.batch_size,
+        sampler=batches.sampler,
+        collate_fn=lambda rows: _transfer(trainer, batches.collate_fn(rows)),
+    )
+
+
+def _transfer(trainer: Trainer, batch: Any) -> Any:
+    module, strategy = trainer.lightning_module, trainer.strategy
+    batch = module._on_before_batch_transfer(strategy.precision_plugin.convert_input(batch))
+    return move_data_to_device(strategy.batch_to_device(batch, strategy.root_device), "cpu")
+
+
+class _Transferred:
+    def __init__(self, trainer: Trainer, batches: Iterable[Any]) -> None:
+        self._trainer, self._batches = trainer, batches
+        self.generator = getattr(batches, "generator", None)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (_transfer(self._trainer, batch) for batch in self._batches)
