@@ -8,6 +8,7 @@ from limpet import errors
 from limpet.integrations.transformers import own_text
 from tests.helpers import mlp
 from tests.integrations import tiny_language as tiny
+from tests.text import tiny as toy
 
 
 def texts(batches):
@@ -73,3 +74,13 @@ def test_what_cannot_write_is_refused():
     for prompts in ("a b", [], [3], ["a " * 12], [[{"role": "user", "content": "a"}]]):
         with pytest.raises(errors.ArgumentError, match="prompts"):
             own_text(model, tokenizer, prompts=prompts)
+
+
+def test_tools_reach_the_template_and_documents_leave_it_out():
+    model, chat = toy.model(), toy.tokenizer(toy.TEMPLATE)
+    options = {"tools": toy.TOOLS, "chat_template_kwargs": {"begin": "b"}}
+    (text,) = toy.texts(own_text(model, chat, examples=1, prompts=["a"], **options))
+    assert text.startswith("[tools] [j] [<end>] [user] [a] [<end>] [assistant] [b] ")
+    documents = toy.texts(own_text(model, chat, examples=8, template=False))
+    assert all(text.count("[") == 1 for text in documents)
+    assert len({text.split()[0] for text in documents}) > 2

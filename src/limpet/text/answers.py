@@ -1,13 +1,16 @@
 """The kinds `"answers"` and `"answer starts"`: what a chat model replies, and how it begins."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
+from limpet.distributed.processes import Processes
+from limpet.errors import BadValueError
 from limpet.text import models, requests
-from limpet.text.chats import IGNORED, chat_format
+from limpet.text.chats import IGNORED, chat_format, turn
 from limpet.text.encoding import Example, answered, extended
 from limpet.text.requests import Lists
+from limpet.text.shipped import shipped
 from limpet.text.writer import Sides, Writer
 
 _THOUGHT_MARKERS = {
@@ -22,13 +25,34 @@ _SHORT_THOUGHT = 8
 _OPENING_OF_A_THOUGHT = 3
 """Its marker, the white space that tells whether it is empty, and its first word."""
 _REQUESTS_TO_TRY = 8
+_UNLEARNED = 0.003
+"""The end token's highest probability, over the likeliest token's mean probability."""
 
 
 def can_chat(writer: Writer, options: Mapping[str, Any]) -> bool:
-    """Whether the model has the template's tokens, and room for a request and an answer."""
-    before, after = chat_format(writer.tokenizer).around_request(options)
-    known = all(token < models.vocabulary_size(writer.model) for token in before + after)
-    return known and len(before) + len(after) + 4 <= writer.context
+    """False for a base model that only ships a template: it never writes a turn's end token.
+
+    A limit on such a model's answers would keep it from learning to chat.
+    """
+    chat = chat_format(writer.tokenizer)
+    before, after = chat.around_request(options)
+    ends = sorted(chat.turn_ends)
+    if any(token >= models.vocabulary_size(writer.model) for token in before + after + ends):
+        return False
+    if len(before + after) + 4 > writer.context:
+        raise BadValueError(
+            f"The chat template takes {len(before + after)} tokens of the model's context of "
+            f"{writer.context}, and leaves no room to answer. Give fewer `tools`, or pass "
+            '`keep={"answers": None, "answer starts": None}`.'
+        )
+    if not ends or not all(map(chat.is_special, ends)):  # a base model can follow plain words
+        return True
+    for tokens, length in _short_answers(writer, options):
+        probabilities = writer.logits(tokens, length).softmax(-1)
+        ratio = probabilities[:, ends].max() / probabilities.amax(-1).mean()
+        if Processes(writer.group).gather(float(ratio))[0] > _UNLEARNED:
+            return True
+    return False
 
 
 def write_answers(
@@ -69,6 +93,24 @@ def write_starts(
     starts = [more[:1] if visible(more[:1]) else more for more in written]
     texts = [extended(text, start) for text, start in zip(texts, starts, strict=True)]
     return texts[: len(held_out)], texts[len(held_out) :]
+
+
+def _short_answers(writer: Writer, options: Mapping[str, Any]) -> Iterator[tuple[list[int], int]]:
+    """Chats, and the lengths of their answers: shipped ones that are complete, then the model's."""
+    chat = chat_format(writer.tokenizer)
+    for exchange in shipped("requests", writer.tokenizer).get("exchanges", [])[:_REQUESTS_TO_TRY]:
+        request, answer = exchange.split(" => ")
+        prompt = chat.render(turn("user", request), prompt=True, options=options)
+        tokens = prompt + writer.tokenizer(answer, add_special_tokens=False)["input_ids"]
+        if len(tokens) <= writer.context:
+            yield tokens, len(tokens) - len(prompt)
+    before, after = chat.around_request(options)
+    prompts = [
+        [*before, *(writer.random_token() for _ in range(3)), *after]
+        for _ in range(_REQUESTS_TO_TRY)
+    ]
+    for prompt, answer in zip(prompts, writer.write(prompts, [32] * len(prompts)), strict=True):
+        yield prompt + answer[:-1], len(answer)
 
 
 def _prompts(

@@ -57,7 +57,7 @@ def collated(model: nn.Module, rows: Iterable[Any], collate: Callable[[list[Any]
     rows, size = _bounded(rows), _BATCH_SIZE
     count = max(1, len(rows) // size)
     if models.is_sentence_transformer(model):
-        count = max(1, len(rows) // _EMBEDDED_TOGETHER, min(4, len(rows) // _BATCH_SIZE))
+        count = max(1, len(rows) // _EMBEDDED_TOGETHER, min(2, len(rows) // _BATCH_SIZE))
     with torch.random.fork_rng([]):  # a collator may draw, as one that masks tokens does
         torch.default_generator.manual_seed(0)
         return [collate(rows[first::count]) for first in range(count)]

@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,7 +35,7 @@ class _Row:
     tokens: list[int]
     """The prompt, and then what is written."""
     uniforms: list[float]
-    """One for each token that may still be written, so that batching does not change the draws."""
+    """One for each token still to write, the next last. So batching does not change the draws."""
     shared: int = 0
     """How many of its first tokens are in the common prefix's cache."""
     written: list[int] = field(default_factory=list)
@@ -60,13 +61,23 @@ def generate(
     # Drawn on the CPU, so that the device does not change them. Zero would pick a barred token.
     uniforms = 1 - torch.rand(sum(lengths), generator=generator, device="cpu", dtype=torch.float32)
     parts = zip(prompts, uniforms.split(list(lengths)) if prompts else (), strict=True)
-    rows = {i: _Row(list(prompt), own.tolist()) for i, (prompt, own) in enumerate(parts)}
+    rows = {i: _Row(list(prompt), own.tolist()[::-1]) for i, (prompt, own) in enumerate(parts)}
     processes = Processes(group)
     share = {i: row for i, row in rows.items() if i % processes.size == processes.rank}
-    with processes.all_or_none(), whole_weights(model), evaluating(model), torch.no_grad():
+    with processes.all_or_none(), inference(model):
         _Sampler(unwrap(model), ends).write([row for row in share.values() if row.uniforms])
     written = processes.union({i: row.written for i, row in share.items()})
     return [written[i] for i in rows]
+
+
+@contextmanager
+def inference(model: nn.Module) -> Iterator[None]:
+    """The weights are frozen too, for torch picks its kernels by that flag, and so its rounding."""
+    with whole_weights(model), evaluating(model), torch.no_grad(), ExitStack() as stack:
+        for parameter in (each for each in model.parameters() if each.requires_grad):
+            stack.callback(parameter.requires_grad_, True)
+            parameter.requires_grad_(False)
+        yield
 
 
 class _Sampler:

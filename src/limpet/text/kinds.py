@@ -166,17 +166,12 @@ def _written(
     def own_options(name: str) -> Mapping[str, Any]:
         return {} if name == "documents" else options
 
-    if set(names) - {"documents"} and not answers.can_chat(writer(""), options):
-        if options:
-            raise BadValueError(
-                "With these `tools` and `chat_template_kwargs`, the chat template leaves the model "
-                "no room to answer, or has tokens that it lacks. Give fewer tools."
-            )
-        _log.warning("The model cannot run its chat template, so it has no answers to keep.")
+    if set(names) - {"documents"} and not answers.can_chat(writer("template"), options):
+        _log.warning("The model has not learned its chat template, so it has no answers to keep.")
         names = [name for name in names if name == "documents"]
     if not names:
         return {}
-    stored, padding = TextCache(model, tokenizer, group), models.padding_token(model, tokenizer)
+    stored, padding = TextCache(writer("")), models.padding_token(model, tokenizer)
     return {
         name: Keep(
             batched(texts(name)[1], padding),

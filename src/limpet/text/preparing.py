@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from torch import nn
+from torch.utils.data import DataLoader
 
 from limpet.distributed.processes import Processes
 from limpet.errors import BadValueError
@@ -59,6 +60,8 @@ def prepare(
 
     def prepared(given: Any) -> tuple[Any, Any]:
         """The batches, and those that must be held out together, if any."""
+        if isinstance(given, DataLoader) and not models.is_encoder_decoder(model):
+            return given, None
         first, given = reading.peeked(given)
         if reading.holds_batches(given, first):
             if keep.forward or not features.lacks_answers(model, first):
@@ -80,9 +83,12 @@ def prepare(
 
     with processes.all_or_none():
         batches, held_out = prepared(keep.examples)
+        was_read = digest.digest() != hashlib.sha256().digest()
         if keep.held_out is not None:
             held_out = prepared(keep.held_out)[0]
-    was_read = digest.digest() != hashlib.sha256().digest()
+        elif was_read and models.is_sentence_transformer(model) and len(batches) > 1:
+            cut = max(1, len(batches) // _HELD_OUT_SHARE)  # whole batches, which must stay large
+            batches, held_out = batches[cut:], batches[:cut]
     return replace(
         keep,
         examples=batches,

@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 
-from limpet.distributed.gathering import whole_weights
 from limpet.distributed.processes import Processes
-from limpet.support.modes import evaluating
 from limpet.text import models
 from limpet.text.encoding import pad
+from limpet.text.generation import inference
 from limpet.text.writer import Writer
 from limpet.weights.parameters import unwrap
 
@@ -21,7 +20,8 @@ _SAMPLING = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
 def with_answers(writer: Writer, rows: list[dict[str, Any]], padding: int) -> list[dict[str, Any]]:
     """Each row with `labels`. Answers to text are sampled, and transcripts are greedy."""
     processes, model = Processes(writer.group), writer.model
-    rows = processes.gather(rows)[0]
+    start = getattr(models.transformer(model).config, "decoder_start_token_id", None)
+    rows = [_without_start(row, start) for row in processes.gather(rows)[0]]
     places = [i for i, row in enumerate(rows) if not row.keys() & {"labels", "decoder_input_ids"}]
     if not places:
         return rows
@@ -29,7 +29,7 @@ def with_answers(writer: Writer, rows: list[dict[str, Any]], padding: int) -> li
         rows, places = rows[: places[MOST_PROMPTS]], places[:MOST_PROMPTS]
     logging.getLogger("limpet").info("Writing the answers to %d inputs", len(places))
     share, answers = places[processes.rank :: processes.size], {}
-    with processes.all_or_none(), whole_weights(model), evaluating(model), torch.no_grad():
+    with processes.all_or_none(), inference(model):
         torch.manual_seed(writer.draws.getrandbits(62) + processes.rank)
         for first in range(0, len(share), _WRITTEN_TOGETHER):
             some = share[first : first + _WRITTEN_TOGETHER]
@@ -37,6 +37,13 @@ def with_answers(writer: Writer, rows: list[dict[str, Any]], padding: int) -> li
             answers.update(zip(some, _generated(writer, batch), strict=True))
     answers = processes.union(answers)
     return [row | {"labels": answers[i]} if i in answers else row for i, row in enumerate(rows)]
+
+
+def _without_start(row: dict[str, Any], start: int | None) -> dict[str, Any]:
+    """Whisper's tokenizer puts it before the labels, and the model does so again."""
+    labels = row.get("labels", ())
+    doubled = len(labels) > 1 and labels[0] == start and "decoder_input_ids" not in row
+    return row | {"labels": labels[1:]} if doubled else row
 
 
 def _generated(writer: Writer, batch: dict[str, Any]) -> list[list[int]]:

@@ -7,30 +7,30 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
-from limpet.distributed.gathering import whole_weights
 from limpet.distributed.processes import Processes
-from limpet.support.modes import evaluating
 from limpet.text import models
 from limpet.text.cache import FolderCache
 from limpet.text.chats import chat_format, has_template
+from limpet.text.reading import row_digest
 from limpet.text.shipped import shipped
-from limpet.text.writer import Sides
+from limpet.text.writer import Sides, Writer
 from limpet.weights.digest import model_digest, runs_as_base
-from limpet.weights.parameters import unwrap
 
 
 class TextCache:
     """Every process of `group` makes the same calls. Only the first reads and writes files."""
 
-    def __init__(self, model: nn.Module, tokenizer: Any, group: Any) -> None:
-        self._processes = Processes(group)
+    def __init__(self, writer: Writer) -> None:
+        model, tokenizer = writer.model, writer.tokenizer
+        self._processes = Processes(writer.group)
         self._tokenizer = tokenizer
         self._key = None
         # A tuned adapter was made from the user's data, and may write some of it.
         if all(self._processes.gather(runs_as_base(model))):
-            parts = [_sources(), model_digest(model), _logits(model), _tokenizer(tokenizer)]
+            # Logits show what no weight does: autocast, hooks, kernels and libraries' versions.
+            logits = row_digest(writer.logits([0, 1, 2, 3], 1)).hex()
+            parts = [_sources(), model_digest(model), logits, _tokenizer(tokenizer)]
             parts += [sorted(models.end_tokens(model, tokenizer)), self._processes.size]
             keys = set(self._processes.gather(_digest(parts)))
             self._key = keys.pop() if len(keys) == 1 else None
@@ -70,14 +70,6 @@ def _sources() -> str:
     """This package's code and prompts, so that no version number can be forgotten."""
     paths = [p for p in Path(__file__).parent.rglob("*") if p.suffix in (".py", ".toml")]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()
-
-
-def _logits(model: nn.Module) -> str:
-    """They show what no weight does: autocast, hooks, kernels and the libraries' versions."""
-    tokens = torch.arange(4, device=next(model.parameters()).device)[None]
-    with whole_weights(model), evaluating(model), torch.no_grad():
-        logits = unwrap(model)(input_ids=tokens, attention_mask=torch.ones_like(tokens))[0]
-    return hashlib.sha256(logits.float().cpu().numpy().tobytes()).hexdigest()
 
 
 def _tokenizer(tokenizer: Any) -> Any:

@@ -6,11 +6,12 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from limpet.text import models
 from limpet.text.encoding import Example, opened
-from limpet.text.generation import generate
+from limpet.text.generation import generate, inference
+from limpet.weights.parameters import unwrap
 
 Sides = tuple[list[Example], list[Example]]
 """The held-out examples, and those to train on."""
@@ -40,6 +41,15 @@ class Writer:
             generator=torch.Generator().manual_seed(self.draws.getrandbits(62)),
             group=self.group,
         )
+
+    def logits(self, tokens: Sequence[int], last: int) -> Tensor:
+        """At the last positions of one text. If the model is sharded, every process calls this."""
+        model = self.model
+        ids = torch.tensor([tokens], device=next(model.parameters()).device)
+        options = {"logits_to_keep": last} if "logits_to_keep" in models.input_names(model) else {}
+        with inference(model):
+            outputs = unwrap(model)(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
+        return outputs[0][0, -last:].float()
 
     def random_token(self) -> int:
         """Not a special one, which the model may never have learned."""
