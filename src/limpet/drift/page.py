@@ -95,7 +95,7 @@ def _token(token: "Token") -> str:
         if likeliest
     )
     tip = f'<span class="tip"><em>drift {wording.number(token.drift)}</em>{sides}</span>'
-    text = escape(token.text.replace("\n", "↵\n")) or "·"
+    text = escape(token.text.replace("\n", "↵\n")) or "&hairsp;"
     return f'<span class="token" tabindex="0" style="--shade:{shade:.2f}">{text}{tip}</span>'
 
 

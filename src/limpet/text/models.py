@@ -113,8 +113,17 @@ def start_token(model: nn.Module, tokenizer: Any) -> int:
 
 
 def token_texts(tokenizer: Any, tokens: Sequence[int]) -> list[str]:
-    size = len(tokenizer)
-    return [tokenizer.decode([token]) if 0 <= token < size else "" for token in tokens]
+    """They join to the text. A character of several tokens goes with the last of them."""
+    size, texts, pending = len(tokenizer), [], []
+    lead = tokenizer.encode("a", add_special_tokens=False)  # or a first space may be dropped
+    skipped = len(tokenizer.decode(lead))
+    for place, token in enumerate(tokens, start=1):
+        pending += [token] * (0 <= token < size)
+        text = tokenizer.decode(lead + pending)[skipped:]
+        is_partial = text.endswith("\ufffd") and len(pending) < 4 and place < len(tokens)
+        texts.append("" if is_partial else text)
+        pending = pending if is_partial else []
+    return texts
 
 
 def padding_token(model: nn.Module, tokenizer: Any) -> int:
