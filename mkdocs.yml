@@ -51,6 +51,7 @@ nav:
       - trainers.md
       - other-models.md
       - own-loop.md
+      - compare.md
       - sharding.md
       - merging.md
       - unusual-models.md

@@ -167,6 +167,16 @@ def test_what_cannot_be_compared_is_refused():
             limpet.compare(base, build(), nothing)
 
 
+def test_the_means_over_many_pixels_are_exact_and_their_tail_is_near():
+    base, tuned, x = nn.Conv2d(2, 3, 1), nn.Conv2d(2, 3, 1), torch.rand(3, 2, 64, 64)
+    keep = limpet.Keep([x], likelihood=limpet.Categorical(dim=1))
+    kind = limpet.compare(base, tuned, keep).kinds["kept"]
+    then, now = (model(x).detach().movedim(1, -1) for model in (base, tuned))
+    same = then.argmax(-1) == now.argmax(-1)
+    assert kind.top1_agreement == pytest.approx(same.double().mean().item())
+    assert kind.tail["median"] == pytest.approx(divergences(then, now).median().item(), rel=0.1)
+
+
 def test_an_endless_stream_is_read_in_part():
     report = limpet.compare(mlp(), mlp(), itertools.repeat(data(1024)))
     assert report.kinds["kept"].examples == 4096

@@ -47,6 +47,15 @@ def test_the_problem_type_is_read_as_transformers_reads_it(
     assert drift() == pytest.approx(expected.item())
 
 
+def test_a_head_of_the_user_s_own_is_not_guessed_from_its_backbone_s_config():
+    def logit(model, ids):
+        return model.head(model.bert(ids).pooler_output)
+
+    model = Net(logit, bert=classifier(1, head=hf.BertModel), head=nn.Linear(4, 1).double())
+    with pytest.raises(errors.BadValueError, match="single logit"):
+        limpet.Drift(model, [padded()["input_ids"]])
+
+
 @pytest.mark.parametrize("kind", ["narrow", "wide", "multi-label"])
 def test_a_new_class_had_no_probability(kind):
     classes = 1500 if kind == "wide" else 3

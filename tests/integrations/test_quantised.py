@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GPT2Config, L
 import limpet
 from limpet.errors import MismatchError, UnsupportedError
 from limpet.integrations.peft import lora_adapters
+from tests.drift.test_drift import divergences
 from tests.helpers import assert_same, value
 from tests.integrations.test_peft import gradients, train_a_little
 
@@ -161,3 +162,11 @@ def test_a_weight_repacked_for_inference_is_refused(tmp_path):
     weight.data, _ = bnb.functional._convert_weight_packed_for_cpu(weight.data, weight.quant_state)
     with pytest.raises(UnsupportedError, match="repacked"):
         penalty_on(model, LOW_RANK, text())
+
+
+def test_a_quantised_copy_can_be_compared_with_its_base(tmp_path):
+    model, twin = pair(saved(tmp_path), "nf4")
+    base, ids = AutoModelForCausalLM.from_pretrained(tmp_path), torch.randint(20, (4, 9))
+    expected = divergences(base(ids).logits, twin(ids).logits)[:, :-1].mean().item()
+    report = limpet.compare(base, model, [{"input_ids": ids}])
+    assert report.drift == pytest.approx(expected, rel=0.05)

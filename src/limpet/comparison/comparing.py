@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from limpet.comparison.answers import with_answers
+from limpet.comparison.answers import Side, with_answers
 from limpet.comparison.architectures import require_comparable, running_the_tuned_model
 from limpet.data.batches import Batch
 from limpet.data.nesting import tensors
@@ -85,7 +85,7 @@ def compare(
             reports[name] = drift.for_model(tuned).report(limit=limit, decode=kind.decode)
     if answer_tokens:
         decoders = {name: kind.decode for name, kind in kinds.items() if kind.decode}
-        models = {"base": (base, as_base), "tuned": (tuned, nullcontext)}
+        models: dict[str, Side] = {"base": (base, as_base), "tuned": (tuned, nullcontext)}
         reports = with_answers(reports, decoders, models, answer_tokens)
     return Report(reports)
 

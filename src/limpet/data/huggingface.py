@@ -54,7 +54,7 @@ def causal_model(model: nn.Module) -> nn.Module | None:
 def shifts_labels(model: nn.Module) -> bool | None:
     """Whether a causal model's own loss shifts its labels, as most do, or None if it does not say.
 
-    The first call for a class runs it on two tokens. A shift drops the only label, the first.
+    The first call for a class runs it on two tokens. After a shift, the first label has no effect.
     """
     if (inner := causal_model(model)) is None:
         return None
@@ -62,8 +62,9 @@ def shifts_labels(model: nn.Module) -> bool | None:
         _ASKED.add(inner)
         with suppress(Exception), torch.no_grad():
             ids = torch.ones(1, 2, dtype=torch.long, device=next(inner.parameters()).device)
-            loss = inner(input_ids=ids, labels=ids.new_tensor([[1, _IGNORED]])).loss
-            _SHIFTS[type(inner)] = not loss > 0
+            labels = ids.new_tensor([[[0, _IGNORED]], [[2, _IGNORED]]])
+            losses = (inner(input_ids=ids, labels=each).loss for each in labels)
+            _SHIFTS[type(inner)] = not (first := next(losses)) > 0 or bool(first == next(losses))
     return _SHIFTS.get(type(inner))
 
 
@@ -96,11 +97,13 @@ def problem_type(model: nn.Module, outputs: Tensor, labels: Any, *, own: bool) -
     declared, width = next(_settings(model, "problem_type"), None), outputs.shape[1:].numel()
     if not own or declared is not None:
         return declared if own or width == classes else None
+    # Every config has `num_labels`, but only Transformers' own heads have it themselves.
+    if not any("num_labels" in vars(module) for module in model.modules()):
+        return None
     if width == 1:
-        return "regression"
-    if isinstance(labels, Tensor) and labels.shape == outputs.shape:
-        return "multi_label_classification" if labels.is_floating_point() else None
-    return None
+        return "regression" if classes == 1 else None
+    is_vector = isinstance(labels, Tensor) and labels.shape[1:].numel() > 1
+    return "multi_label_classification" if is_vector and labels.is_floating_point() else None
 
 
 def end_tokens(model: nn.Module) -> list[int]:

@@ -20,9 +20,9 @@ from limpet.drift.causal_lm import CausalLM
 from limpet.drift.micro_batches import MicroBatch
 from limpet.drift.outcomes import Outcomes, Rows, kept_outcomes
 from limpet.drift.passes import Pass, Selection
-from limpet.drift.references import Embeddings, compare_embeddings, reference_of
+from limpet.drift.references import Embeddings, Outputs, compare_embeddings, reference_of
 from limpet.drift.statistics import Divergences
-from limpet.errors import MismatchError, NotFiniteError
+from limpet.errors import MismatchError, NotFiniteError, UnsupportedError
 from limpet.likelihoods import UNDECLARED, Categorical, Likelihood, Similarities, bind
 from limpet.likelihoods.categorical import Softmax
 from limpet.support.modes import evaluating, every_module
@@ -96,7 +96,10 @@ class Evaluator:
         references = self._text_references(list(texts.values()), generator, rank)
         for (place, batch), reference in zip(texts.items(), references, strict=True):
             found[place] = [MicroBatch(batch, reference)]
-        return [part for place in sorted(found) for part in found[place]]
+        every = [part for place in sorted(found) for part in found[place]]
+        if all(isinstance(part.reference, Embeddings) for part in every):
+            return every
+        return [_as_logits(part) for part in every]
 
     def plan(self, chosen: Selection, *, few: bool) -> list[Pass]:
         """With `few`, micro-batches are joined where they can be."""
@@ -184,6 +187,8 @@ class Evaluator:
         for part in self._cut(batch, cutting):
             prediction = self.predict(part)
             if self._are_embeddings(prediction):
+                if prediction.mask is not None:
+                    raise UnsupportedError("The drift of embeddings takes no mask. Return none.")
                 yield MicroBatch(part, Embeddings([prediction.outputs.to("cpu", copy=True)]))
             elif reference := reference_of(prediction, self._likelihood, generator):
                 yield MicroBatch(part, reference)
@@ -193,7 +198,7 @@ class Evaluator:
         if self._likelihood is not UNDECLARED or prediction.distribution is not None:
             return isinstance(self._likelihood, Similarities)
         outputs = prediction.outputs
-        if prediction.problem_type is None and outputs.ndim == 2:
+        if prediction.problem_type is None and outputs.ndim == 2 and prediction.mask is None:
             return embeddings.have_unit_length(outputs)
         return prediction.problem_type == "embedding"
 
@@ -210,6 +215,12 @@ class Evaluator:
         most = _CPU_OUTPUTS if next(self._model.parameters()).is_cpu else _ACCELERATOR_OUTPUTS
         size = max(1, int(most / max(self._spread * each, 1)))
         return [take(batch, slice(i, i + size)) for i in range(0, count_examples(batch), size)]
+
+
+def _as_logits(part: MicroBatch) -> MicroBatch:
+    """A few logits may have had unit length by chance."""
+    is_misread = isinstance(part.reference, Embeddings)
+    return replace(part, reference=Outputs(part.reference.values)) if is_misread else part
 
 
 def progress(items: Iterable[Batch], activity: str, rank: int) -> Iterable[Batch]:

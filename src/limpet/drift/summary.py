@@ -17,7 +17,8 @@ from limpet.drift.statistics import Divergences, corrected, estimate, is_noise
 
 Decode = Callable[[Sequence[int]], list[str]]
 
-_WORST, _MOST_LABELS = 5, 16
+_WORST, _MOST_LABELS, _MOST_OF_AN_EXAMPLE = 5, 16, 512
+_MEANS = frozenset(("agrees", "loss_change"))
 
 
 class Summary:
@@ -25,7 +26,9 @@ class Summary:
 
     def __init__(self, model: nn.Module, inputs: Callable[[int], tuple[Batch, int]]) -> None:
         self._model, self._inputs = model, inputs
+        self._writes_text = huggingface.writes_text(model)
         self._indices: list[int] = []
+        self._totals: dict[str, Tensor | int] = {}
         self._sums = [torch.zeros(0, 4, device="cpu")]
         self._columns: list[dict[str, Tensor]] = []
 
@@ -33,7 +36,15 @@ class Summary:
         unseen = torch.zeros_like(found.kl) if found.unseen is None else found.unseen
         row = found.example + len(self._indices)
         columns = {"row": row, "weight": found.weight, "kl": found.kl, "unseen": unseen}
-        self._columns.append(columns | found.details)
+        columns |= found.details
+        for name in _MEANS.intersection(columns):
+            self._totals[name] = self._totals.get(name, 0) + (columns[name] * found.weight).sum()
+        most = _MOST_OF_AN_EXAMPLE * found.examples
+        if len(row) > most and not self._writes_text:  # pixels, say: a sample serves for the tail
+            drawn = torch.randperm(len(row), generator=torch.Generator(), device="cpu")[:most]
+            drawn = drawn.sort().values.to(row.device, non_blocking=True)
+            columns = {name: column[drawn] for name, column in columns.items()}
+        self._columns.append(columns)
         self._sums.append(found.by_example())
         self._indices += indices
 
@@ -43,6 +54,7 @@ class Summary:
         own, own_sums = _joined(self._columns), torch.cat([each.cpu() for each in self._sums])
         numbers = {name: column for name, column in own.items() if column.ndim == 1}
         parts = processes.gather((numbers, own_sums))
+        totals = processes.gather({name: float(total) for name, total in self._totals.items()})
         every, sums = _joined([part for part, _ in parts]), torch.cat([part for _, part in parts])
         drift, error, predictions = estimate(sums)
 
@@ -51,8 +63,8 @@ class Summary:
             return (kl / columns["weight"]).clamp_min(0)
 
         def mean(name: str) -> float | None:
-            weight = every["weight"].double()
-            return float((every[name] * weight).sum() / weight.sum()) if name in every else None
+            total = sum(part.get(name, 0.0) for part in totals)
+            return total / predictions if name in every else None
 
         first = sum(len(part) for _, part in parts[: processes.rank])
         drifts = (corrected(sums) / sums[:, 0]).nan_to_num(0).clamp_min(0)[first:][: len(own_sums)]
@@ -82,7 +94,7 @@ class Summary:
         )
 
     def _end_of_turn(self, columns: dict[str, Tensor]) -> dict[str, float] | None:
-        if "target_then" not in columns or not huggingface.writes_text(self._model):
+        if "target_then" not in columns or not self._writes_text:
             return None
         tokens = torch.tensor(huggingface.end_tokens(self._model), dtype=torch.long, device="cpu")
         ends = torch.isin(columns["target"], tokens)
@@ -103,7 +115,7 @@ class Summary:
         if "top_then" not in columns:
             return replace(example, tokens=tokens)
         values = {name: column.tolist() for name, column in columns.items()}
-        is_text = huggingface.writes_text(self._model)
+        is_text = self._writes_text
         names = (
             (lambda ids: [decode([each])[0] for each in ids])
             if is_text
