@@ -7,7 +7,7 @@ from typer import Argument
 
 from limpet.lab import terminal
 from limpet.lab.reports.reporting import write_report
-from limpet.lab.sweeps.display import show_results
+from limpet.lab.reports.tables import show_results
 from limpet.lab.sweeps.results import read_results
 
 

@@ -8,7 +8,8 @@ from typer import Argument, Option
 from limpet.cli.lab_options import DataDir, assigned
 from limpet.errors import BadValueError
 from limpet.lab import terminal
-from limpet.lab.sweeps.display import show_plan, show_results
+from limpet.lab.reports.tables import show_results
+from limpet.lab.sweeps.display import show_plan
 from limpet.lab.sweeps.reading import read_for_folder
 from limpet.lab.sweeps.sweeping import sweep
 

@@ -34,8 +34,8 @@ def run_demo(out: Path) -> None:
             records[label] = run(resolve(BENCHMARK, method), progress=progress)
     console.print(terminal.summary_table(list(records.values())))
     console.print(
-        "Final: accuracy over all ten tasks at the end. Mean: average incremental accuracy.\n"
-        "Forgetting: the points that a task lost after it was learned."
+        "Final: accuracy over all tasks at the end. Avg. incremental: its mean after each task.\n"
+        "Forgetting: the points that a task lost from its peak."
     )
     report = out / "report.html"
     write_atomically(report, demo_page(records).encode())

@@ -15,6 +15,7 @@ SCORES = (
     "final_accuracy",
     "mean_accuracy",
     "forgetting",
+    "peak_forgetting",
     "backward_transfer",
     "forward_transfer",
     "pooled_accuracy",
@@ -53,10 +54,14 @@ def matrix_scores(accuracy: Sequence[Sequence[Any]]) -> dict[str, float | None]:
     """The scores that follow from the accuracy matrix alone. docs/lab.md defines them."""
     averages, last = average_so_far(accuracy), accuracy[-1]
     losses = [accuracy[task][task] - last[task] for task in range(len(accuracy) - 1)]
+    from_peak = [
+        max(row[task] for row in accuracy[task:-1]) - last[task] for task in range(len(losses))
+    ]
     return {
         "final_accuracy": averages[-1],
         "mean_accuracy": fmean(averages),
         "forgetting": fmean(losses or [0.0]),
+        "peak_forgetting": fmean(from_peak or [0.0]),
         "backward_transfer": -fmean(losses) + 0.0 if losses else None,
     }
 

@@ -157,6 +157,10 @@ class Settings:
     def names_own_code(self) -> bool:
         return bool(self.model or self.backbone) or ":" in self.benchmark + self.method
 
+    def value_of(self, key: str) -> Any:
+        """Of a setting, or of an option of the method."""
+        return getattr(self, key) if key in MEANINGS else dict(self.options or ())[key]
+
     def to_dict(self) -> dict[str, Any]:
         """The settings as JSON holds them. Equal settings give equal dictionaries."""
         values = {key: getattr(self, key) for key in MEANINGS}

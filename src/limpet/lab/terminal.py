@@ -89,9 +89,11 @@ def show_record(record: Record) -> None:
 
 
 def summary_table(records: Sequence[Record]) -> Table:
-    rows = table("Method", "Final %", "Mean %", "Forgetting", "State", "Seconds", numeric=True)
+    rows = table(
+        "Method", "Final %", "Avg. incremental %", "Forgetting", "Memory", "Seconds", numeric=True
+    )
     for record in records:
-        scores = (record[key] for key in ("final_accuracy", "mean_accuracy", "forgetting"))
+        scores = (record[key] for key in ("final_accuracy", "mean_accuracy", "peak_forgetting"))
         rows.add_row(
             record["settings"]["method"],
             *("diverged" if score is None else f"{score:.2f}" for score in scores),

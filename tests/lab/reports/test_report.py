@@ -6,6 +6,7 @@ import shutil
 import subprocess
 
 import pytest
+from scipy.stats import ttest_rel
 
 from limpet.lab import read_experiment, read_results, report, sweep
 from limpet.lab.reports.departures import departures
@@ -30,7 +31,8 @@ PROBE = """<script>addEventListener("load", () => { document.body.textContent = 
   drawn: [...document.images].map(image => image.naturalWidth > 0),
   scripts: document.scripts.length,
   fetched: performance.getEntriesByType("resource").length,
-  overflows: document.documentElement.scrollWidth > innerWidth,
+  overflows: [document.documentElement, ...document.querySelectorAll(".scrolls")].some(
+    each => each.scrollWidth > each.clientWidth),
 }) })</script>"""
 
 
@@ -75,12 +77,40 @@ def test_the_report_and_its_companions_agree_and_names_stay_text(swept, command,
     assert {path.name for path in tmp_path.iterdir()} == {"out", "données mnist"}
 
 
+def test_paired_differences_and_their_intervals_stand_in_every_report(swept, command):
+    folder = swept(EXPERIMENT, methods="none,ewc-exact", seeds="1-3")
+    finals = {}
+    for path in folder.glob("runs/*.json"):
+        record = json.loads(path.read_text())
+        settings = record["settings"]
+        record["final_accuracy"] += settings["seed"] ** 2 * bool(settings["strength"])
+        finals[settings["strength"], settings["seed"]] = record["final_accuracy"]
+        path.write_text(json.dumps(record))
+    ours, theirs = ([finals[strength, seed] for seed in (1, 2, 3)] for strength in (10, 0))
+    low, high = ttest_rel(ours, theirs).confidence_interval()
+    texts = [command("report", folder)[1]]
+    texts += [(folder / name).read_text(encoding="utf-8") for name in ("report.html", "table.tex")]
+    for text in texts:
+        for words in (f"{low:.2f},", f"{high:.2f}]", "incremental", "Forgetting", "4.0 kB"):
+            assert words in text
+    (row,) = rows(folder / "differences.csv")
+    assert [float(row["lower"]), float(row["upper"])] == pytest.approx([low, high])
+
+
+def test_no_published_figure_stands_beside_fewer_tasks(swept):
+    folder = swept(EXPERIMENT, methods="ewc-exact", tasks=2)
+    report(folder)
+    for name in ("report.html", "table.tex", "summary.csv"):
+        assert "99.12" not in (folder / name).read_text(encoding="utf-8")
+
+
 def test_the_figures_show_the_records(swept):
     methods = read_results(swept(EXPERIMENT)).methods
     figure = FIGURES["strength"](methods)
     assert [text.get_text() for text in figure.legends[0].get_texts()] == EXPERIMENT["methods"]
     validation, test = (axes.lines[1].get_xydata().tolist() for axes in figure.axes)
     assert (validation, test) == ([[0, 77], [1, 82], [2, 77]], [[0, 72], [1, 77], [2, 82]])
+    assert [4, 99.0] in figure.axes[1].lines[-1].get_xydata().tolist()  # as published
     band = figure.axes[1].collections[0].get_paths()[0].vertices
     assert set(band[band[:, 0] == 1, 1].round(6)) == {76, 78}
     time, memory = (axes.containers[1][0] for axes in FIGURES["cost"](methods).axes)
@@ -101,7 +131,7 @@ def test_the_page_stands_alone_in_a_browser(swept, tmp_path):
         ],
         "--host-resolver-rules=MAP * ~NOTFOUND",
         "--no-proxy-server",
-        "--window-size=500,800",
+        "--window-size=1200,800",
         f"--user-data-dir={tmp_path / 'profile'}",
     ]
     dom = subprocess.run(
@@ -125,7 +155,7 @@ def test_an_unfinished_sweep_says_what_is_missing(swept, scripted):
     scripted.fails = lambda run: run.seed == 3 and run.method != "none"
     scripted.diverges = lambda run: run.method == "none" or run.strength == 100
     page = report(swept(EXPERIMENT, methods="none,ewc-exact")).read_text(encoding="utf-8")
-    for words in ("3 of its", "provisional", "<b>76.00</b>", "<b>diverged"):
+    for words in ("3 of its", "provisional", "<td>76.00</td>", "<td>diverged"):
         assert words in page
     assert "A run failed: RuntimeError: out of &lt;luck&gt;" in page
 

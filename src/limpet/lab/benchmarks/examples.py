@@ -55,6 +55,12 @@ class Examples:
     def __len__(self) -> int:
         return len(self.labels)
 
+    @property
+    def nbytes(self) -> int:
+        """As a replay buffer would hold them."""
+        size = self.inputs.element_size() if isinstance(self.inputs, Tensor) else 4
+        return size * math.prod(self.inputs.shape) + self.labels.nbytes
+
     def take(self, rows: Tensor | slice) -> Batch:
         if isinstance(self.inputs, Tensor) and isinstance(rows, Tensor):
             rows = rows.to(self.labels.device)  # `index_select` is faster than indexing

@@ -21,6 +21,13 @@ class Joint(Method):
     summary = "Trains on all tasks so far: the upper bound"
     has_strength = False
     replays = True
+    _bytes = 0
+
+    def start_task(self, experience: Experience) -> None:
+        self._bytes = sum(each.nbytes for each in experience.earlier)
+
+    def state_bytes(self) -> int:
+        return self._bytes
 
     def batches(self, experience: Experience, batches: Iterable[Batch]) -> Iterable[Batch]:
         return experience.mixed()

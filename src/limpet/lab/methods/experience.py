@@ -35,7 +35,7 @@ class Experience:
         self.outputs = task.outputs
         steps_an_epoch = math.ceil(len(task.train) / settings.batch_size)
         self.steps = settings.steps or (settings.epochs or 0) * steps_an_epoch
-        self._train_so_far = [each.train for each in so_far]
+        self.earlier = [each.train for each in earlier]
         self.earlier_heads = training_heads(earlier, "current", task_known) if earlier else []
         self._heads_so_far = training_heads(so_far, settings.train_classes, task_known)
         own_heads = training_heads([task], settings.train_classes, task_known)
@@ -64,7 +64,7 @@ class Experience:
 
     def mixed(self) -> Iterator[Batch]:
         """Endless training batches, drawn evenly from all tasks so far."""
-        return mixed(self._train_so_far, self._settings.batch_size, self._batch_draws)
+        return mixed([*self.earlier, self.train], self._settings.batch_size, self._batch_draws)
 
     def in_order(self, size: int, most: int | None = None) -> Iterable[Batch]:
         """This task's training examples once, or the first `most` of them, `size` at a time."""

@@ -20,9 +20,18 @@ _IMMATERIAL = {"curvature_batch_size", "interim_examples", "score_unseen"}
 _TOLD_APART = {"seed", "strength", "other_strengths", "validation", "epochs", "steps"}
 
 
+def published_table(method: MethodResult) -> PublishedTable | None:
+    """Only for a run with as many tasks as the paper's: accuracy falls as tasks are added."""
+    settings = method.entry.settings
+    if settings.benchmark not in PUBLISHED:
+        return None
+    is_same_size = settings.tasks == BENCHMARKS[settings.benchmark].protocol["tasks"]
+    return PUBLISHED[settings.benchmark] if is_same_size else None
+
+
 def published_accuracy(method: MethodResult) -> Estimate | None:
     settings = method.entry.settings
-    table = PUBLISHED.get(settings.benchmark)
+    table = published_table(method)
     # A paper's one column for EWC stands for both readings of the anchors.
     column = "ewc-exact" if settings.method == "ewc-online" else settings.method
     return None if table is None else table.accuracy.get(column)

@@ -9,6 +9,7 @@ from matplotlib.ticker import EngFormatter, NullFormatter
 
 from limpet.lab.records import Record
 from limpet.lab.reports import drawing
+from limpet.lab.reports.departures import published_table
 from limpet.lab.reports.drawing import add_legend, draw_band, line_style, new_figure, tidy
 from limpet.lab.sweeps.results import MethodResult
 
@@ -42,6 +43,12 @@ def accuracy_against_strength(methods: Methods) -> Figure | None:
         axes.set(title=title, xlabel="Strength")
         axes.set_xticks(list(ticks), list(ticks.values()))
         tidy(axes)
+    for index, method in shown.items():
+        table = published_table(method)
+        if table and method.tuning and (curve := table.curves.get(method.entry.settings.method)):
+            style = line_style(index) | {"linestyle": "none", "markersize": 8, "mfc": "none"}
+            figure.axes[1].plot(list(map(place, curve)), list(curve.values()), **style)
+            figure.axes[1].set_title("Test; open markers are published")
     figure.axes[0].set_ylabel("Final accuracy, %")
     add_legend(figure, {method.name: index for index, method in shown.items()})
     return figure
@@ -61,7 +68,7 @@ def _draw_strengths(
     curve = {strength: runs.estimate(key) for strength, runs in method.tuning.items()}
     draw_band(axes, [place(strength) for strength in curve], list(curve.values()), index)
     if method.strength is not None and (best := curve[method.strength]) is not None:
-        axes.plot(place(method.strength), best.mean, "o", ms=11, mfc="none", mec=colour)
+        axes.plot(place(method.strength), best.mean, "*", ms=12, color=colour)
     diverged = [place(strength) for strength, runs in method.tuning.items() if runs.diverged]
     floor = [0.03 + 0.03 * (index % 4)] * len(diverged)
     axes.plot(diverged, floor, "x", color=colour, transform=axes.get_xaxis_transform())
@@ -87,18 +94,19 @@ def accuracy_against_cost(methods: Methods) -> Figure | None:
     for index in shown.values():
         accuracy, seconds = methods[index].accuracy, methods[index].seconds
         state = methods[index].final.estimate("state_bytes")
-        if not (accuracy and seconds and state):
+        if not (accuracy and seconds):
             continue
         style = {**line_style(index), "markersize": 6}
         time.errorbar(seconds.mean, accuracy.mean, accuracy.error, seconds.error, **style)
-        memory.errorbar(state.mean, accuracy.mean, accuracy.error, **style)
-        held.append(state.mean)
+        if state:
+            memory.errorbar(state.mean, accuracy.mean, accuracy.error, **style)
+            held.append(state.mean)
     time.set(xlabel="Seconds for a run", ylabel="Final test accuracy, %")
     time.set_xlim(0, 1.05 * time.get_xlim()[1])
     # Logarithmic, but with room at the left for methods that hold nothing.
     least = 10 ** math.floor(math.log10(min(filter(None, held), default=1)))
     memory.set_xscale("symlog", linthresh=least, linscale=0.7)
-    most = 10 ** math.ceil(math.log10(1.2 * max(*held, 1)))
+    most = 10 ** math.ceil(math.log10(1.2 * max([*held, 1])))
     memory.set(xlabel="Bytes kept from earlier tasks", xlim=(-0.25 * least, most))
     memory.xaxis.set_major_formatter(EngFormatter("B"))
     memory.xaxis.set_minor_formatter(NullFormatter())

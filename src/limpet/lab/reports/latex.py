@@ -1,9 +1,10 @@
 """The results as a LaTeX table, for `\\input` in a paper that loads booktabs."""
 
-from limpet.lab.reports.departures import published_accuracy
+import re
+
+from limpet.lab.reports.tables import LEGEND, Rows, main_table, measures_table
 from limpet.lab.reports.wording import caveats, protocol
-from limpet.lab.sweeps.estimates import Estimate
-from limpet.lab.sweeps.results import MethodResult, Results
+from limpet.lab.sweeps.results import Results
 
 _ESCAPES = str.maketrans(
     {
@@ -16,56 +17,47 @@ _ESCAPES = str.maketrans(
         "|": r"\textbar{}",
         "±": r"$\pm$",
         "×": r"$\times$",
+        "–": "--",
         "\n": " ",
     }
 )
 
 
 def latex_table(results: Results) -> str:
-    has_published = any(map(published_accuracy, results.methods))
-    columns = 5 if has_published else 4
-    heading = ["Method", "Strength", r"Accuracy (\%)", "Seeds", r"Published (\%)"]
-    caption = [
-        f"{results.experiment.title}.",
-        "Test accuracy after the last task, mean ± standard error over seeds.",
-        protocol(results),
-        *caveats(results),
-    ]
+    caption = [f"{results.experiment.title}.", LEGEND, protocol(results), *caveats(results)]
     lines = [
         r"% Needs \usepackage{booktabs}.",
         r"\begin{table}",
-        r"\centering",
+        r"\centering\small",
         rf"\caption{{{_escaped(' '.join(caption))}}}",
-        rf"\begin{{tabular}}{{l{'r' * (columns - 1)}}}",
-        r"\toprule",
-        " & ".join(heading[:columns]) + r" \\",
-        r"\midrule",
-        *(" & ".join(_cells(method)[:columns]) + r" \\" for method in results.methods),
-        r"\bottomrule",
-        r"\end{tabular}",
+        *_tabular(main_table(results)),
+        r"\par\medskip",
+        *_tabular(measures_table(results)),
         r"\end{table}",
     ]
     return "\n".join(lines) + "\n"
 
 
-def _cells(method: MethodResult) -> list[str]:
-    strength = "--"
-    if method.entry.has_strength and method.strength is not None:
-        digits, _, power = f"{method.strength:g}".partition("e")
-        factor = "" if digits == "1" else rf"{digits} \times "
-        strength = f"${factor}10^{{{int(power)}}}$" if power else f"${digits}$"
+def _tabular(rows: Rows) -> list[str]:
+    # Names are in braces, or a leading [ or * would be an option of the line break before it.
+    body = [[f"{{{_escaped(name)}}}", *map(_cell, cells)] for name, *cells in rows[1:]]
     return [
-        # In braces, or a leading [ or * would be read as an option of the line break before it.
-        f"{{{_escaped(method.name)}}}",
-        strength,
-        _estimate(method.accuracy),
-        str(len(method.final.finished)),
-        _estimate(published_accuracy(method)),
+        rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}",
+        r"\toprule",
+        " & ".join(map(_escaped, rows[0])) + r" \\",
+        r"\midrule",
+        *(" & ".join(cells) + r" \\" for cells in body),
+        r"\bottomrule",
+        r"\end{tabular}",
     ]
 
 
-def _estimate(value: Estimate | None) -> str:
-    return "--" if value is None else "${}$".format(str(value).replace("±", r"\pm"))
+def _cell(text: str | int) -> str:
+    """Numbers are set as mathematics, and counts as text."""
+    if isinstance(text, int) or not re.fullmatch(r"[-+0-9e.±,\[\] ]+", text):
+        return _escaped(str(text))
+    text = re.sub(r"e([-+]\d+)", lambda power: rf" \times 10^{{{int(power[1])}}}", text)
+    return "${}$".format(text.removeprefix(r"1 \times ").replace("±", r"\pm"))
 
 
 def _escaped(text: str) -> str:

@@ -4,9 +4,15 @@ from collections.abc import Mapping, Sequence
 
 from matplotlib.figure import Figure
 
-from limpet.lab.reports.departures import departures, published_accuracy
+from limpet.lab.reports.departures import departures, published_accuracy, published_table
 from limpet.lab.reports.drawing import data_url
-from limpet.lab.reports.published import PUBLISHED
+from limpet.lab.reports.tables import (
+    LEGEND,
+    main_table,
+    measures_table,
+    pairs_table,
+    transfer_table,
+)
 from limpet.lab.reports.templating import render
 from limpet.lab.reports.wording import protocol, shared_by_all
 from limpet.lab.settings import MEANINGS, PENALTY_KEYS, format_value
@@ -31,7 +37,10 @@ def report_page(results: Results, figures: Mapping[str, Figure]) -> str:
         scenario=records[0]["scenario"] if records else None,
         scenarios=SCENARIOS,
         protocol=protocol(results),
-        table=PUBLISHED.get(results.experiment.benchmark),
+        table=next(filter(None, map(published_table, results.methods)), None),
+        tables=[main_table(results), measures_table(results), transfer_table(results)],
+        pairs=pairs_table(results),
+        legend=LEGEND,
         published_accuracy=published_accuracy,
         departures=departed,
         shared_departures=shared_by_all(list(departed.values())),

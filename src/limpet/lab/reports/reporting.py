@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from limpet.lab.reports.latex import latex_table
-from limpet.lab.reports.spreadsheets import runs_csv, summary_csv
+from limpet.lab.reports.spreadsheets import differences_csv, runs_csv, summary_csv
 from limpet.lab.sweeps.results import Results, read_results
 from limpet.support.writing import write_atomically
 
@@ -21,6 +21,7 @@ def write_report(results: Results, folder: Path) -> Path:
 
     write_atomically(folder / "summary.csv", summary_csv(results))
     write_atomically(folder / "runs.csv", runs_csv(results))
+    write_atomically(folder / "differences.csv", differences_csv(results))
     write_atomically(folder / "table.tex", latex_table(results).encode())
     figures = {}
     for name, draw in FIGURES.items():

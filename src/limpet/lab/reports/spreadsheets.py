@@ -1,4 +1,4 @@
-"""The results as CSV: one row a method, and one row a run."""
+"""The results as CSV: one row a method, a run, or a pair of methods."""
 
 import csv
 from collections.abc import Iterable
@@ -7,6 +7,7 @@ from typing import Any
 
 from limpet.lab.records import SCORES
 from limpet.lab.reports.departures import departures, published_accuracy
+from limpet.lab.reports.tables import differences
 from limpet.lab.sweeps.results import MethodResult, Results
 
 _SCORES = (*SCORES, "final_validation_accuracy", "state_bytes")
@@ -23,6 +24,7 @@ def runs_csv(results: Results) -> bytes:
         [
             method.name,
             *(getattr(settings, key) for key in _RUN_SETTINGS),
+            method.entry.grid_point(settings),
             any(record is each for each in method.final.records),
             record["status"],
             *map(record.get, _SCORES),
@@ -31,7 +33,17 @@ def runs_csv(results: Results) -> bytes:
         for method in results.methods
         for settings, record in method.records.items()
     ]
-    return _csv([["name", *_RUN_SETTINGS, "in_summary", "status", *_SCORES, "seconds"], *rows])
+    return _csv(
+        [["name", *_RUN_SETTINGS, "grid", "in_summary", "status", *_SCORES, "seconds"], *rows]
+    )
+
+
+def differences_csv(results: Results) -> bytes:
+    rows: list[list[Any]] = [["name", "minus", "difference", "lower", "upper", "seeds"]]
+    for first, second, gap in differences(results):
+        ends = [None] * 2 if gap.error is None else [gap.mean + s * gap.half_width for s in (-1, 1)]
+        rows.append([first, second, gap.mean, *ends, gap.seeds])
+    return _csv(rows)
 
 
 def _summary(method: MethodResult) -> dict[str, Any]:
@@ -39,6 +51,7 @@ def _summary(method: MethodResult) -> dict[str, Any]:
         "name": method.name,
         **{key: getattr(method.entry.settings, key) for key in _RUN_SETTINGS[:3]},
         "strength": method.strength if method.entry.has_strength else None,
+        "grid": method.entry.grid_point(method.entry.settings) if method.chosen else None,
         "edge_of_grid": method.edge,
         "seeds": len(method.final.finished),
     }

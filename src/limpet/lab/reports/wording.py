@@ -15,6 +15,11 @@ def protocol(results: Results) -> str:
         return [
             f"{settings.tasks} tasks of {settings.task_length}",
             *_network(settings),
+            *(
+                [f"{method.entry.grid_point(settings)}, chosen on validation data"]
+                if method.chosen
+                else []
+            ),
             f"training softmax over {settings.train_classes} classes",
         ]
 

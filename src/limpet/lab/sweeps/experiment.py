@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from limpet.lab.benchmarks.own_data import OwnData
-from limpet.lab.settings import Settings
+from limpet.lab.settings import Settings, format_value
 from limpet.lab.sweeps.grids import Label, Seeds, Strengths
 
 
@@ -19,26 +19,57 @@ class Entry:
     summary: str = field(default="", compare=False)
     has_penalty: bool
     settings: Settings
-    """Its runs differ from these in strength and seed alone, unless they are retrained."""
+    """Its runs differ from these in strength and seed, in a grid, or by being retrained."""
     strengths: Strengths
     """In rising order."""
     tuning_seeds: Seeds
     seeds: Seeds
     retrain: bool
     """Whether the final runs train on all the data, with none held out."""
+    grid: tuple[Settings, ...] = ()
+    """The settings to choose from, at each of the strengths. Empty if there is only one."""
+    grid_keys: tuple[str, ...] = ()
+    """The settings that were given several values."""
 
     @property
     def has_strength(self) -> bool:
         return self.settings.strength_source is not None
 
     @cached_property
-    def tuning_runs(self) -> list[Settings]:
-        """Seed by seed, so that a sweep cut short has whole curves. One strength needs none."""
+    def candidates(self) -> list[Settings]:
+        """Every point of the grid at every strength. Where none is given, each has its default."""
         return [
-            replace(self.settings, strength=strength, seed=seed)
-            for seed in (self.tuning_seeds if len(self.strengths) > 1 else ())
-            for strength in self.strengths
+            replace(point, strength=strength)
+            for point in self.grid or (self.settings,)
+            for strength in (
+                self.strengths
+                if point.strength_source == "given" or not self.grid
+                else [point.strength]
+            )
         ]
+
+    @property
+    def is_searched(self) -> bool:
+        return len(self.candidates) > 1
+
+    @cached_property
+    def tuning_runs(self) -> list[Settings]:
+        """Seed by seed, so that a sweep cut short has complete curves. One candidate needs none."""
+        seeds = self.tuning_seeds if self.is_searched else ()
+        return [replace(each, seed=seed) for seed in seeds for each in self.candidates]
+
+    def grid_values(self, key: str) -> list[Any]:
+        return list(dict.fromkeys(point.value_of(key) for point in self.grid))
+
+    def grid_point(self, settings: Settings) -> str:
+        return ", ".join(f"{key}={format_value(settings.value_of(key))}" for key in self.grid_keys)
+
+    def searched(self) -> list[str]:
+        """Each setting of the grid with its values, in words."""
+        values = {
+            key: " | ".join(map(format_value, self.grid_values(key))) for key in self.grid_keys
+        }
+        return [f"{key} {each}" for key, each in values.items()]
 
     @property
     def final_settings(self) -> Settings:
@@ -51,9 +82,9 @@ class Entry:
     @property
     def run_count(self) -> int:
         """Known before any run is: a tuning run at the best strength may also be a final one."""
-        tuned = set(self.tuning_seeds) if len(self.strengths) > 1 else set()
+        tuned = set(self.tuning_seeds) if self.is_searched else set()
         further = set(self.seeds) if self.retrain else set(self.seeds) - tuned
-        return len(tuned) * len(self.strengths) + len(further)
+        return len(tuned) * len(self.candidates) + len(further)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from limpet.errors import BadValueError
-from limpet.lab.settings import GRID_KEYS, SETTABLE_KEYS, read_setting
+from limpet.lab.settings import GRID_KEYS, SETTABLE_KEYS
 from limpet.lab.values import key_spelling, unknown
 
 Table = Mapping[str, Any]
@@ -79,7 +79,7 @@ def merged(*layers: Table) -> dict[str, Any]:
     lengths = ("epochs", "steps")
     table: dict[str, Any] = {}
     for layer in layers:
-        if any(read_setting(key, layer[key]) for key in lengths if key in layer):
+        if any(str(layer.get(key)).strip().lower() != "none" for key in lengths):
             table = {key: value for key, value in table.items() if key not in lengths}
         table |= layer
     return table

@@ -32,6 +32,8 @@ def is_old(record: Record) -> bool:
 def upgraded(record: Record) -> Record:
     """With the scores that follow from its accuracy matrix, and None for the others it lacks."""
     scores = records.matrix_scores(record["accuracy"]) if record["status"] == "finished" else {}
+    if is_old(record) and "joint" in record["settings"]["method"].split("+"):
+        record = record | {"state_bytes": None}  # it did not count the data that it keeps
     return dict.fromkeys(["description", *records.SCORES]) | scores | record
 
 

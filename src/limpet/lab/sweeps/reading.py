@@ -29,6 +29,7 @@ from limpet.lab.sweeps.keys import (
 )
 from limpet.lab.sweeps.migration import Migration
 from limpet.lab.sweeps.rows import MethodLabel, row_names, row_tables
+from limpet.lab.sweeps.search import grid_points
 from limpet.lab.user_code.importing import importing_from
 from limpet.lab.values import Count, Flag, checked, explained
 
@@ -166,12 +167,15 @@ def _entry(
             strengths = checked("strengths", Strengths, choices.pop("strengths"))
             choices["strength"] = strengths[0]
         choices.setdefault("validation", DEFAULT_VALIDATION)
-        settings = migration.resolved(partial(resolve, benchmark, spec.name), choices)
+        points = grid_points(choices, spec)
+        resolver = partial(resolve, benchmark, spec.name)
+        grid = tuple(dict.fromkeys(migration.resolved(resolver, point) for point in points))
+        settings = grid[0]
         if not strengths or settings.strength_source is None:
             strengths = (settings.strength,)
-        if len(strengths) > 1 and settings.validation == 0:
+        if len(strengths) * len(grid) > 1 and settings.validation == 0:
             raise BadValueError(
-                "The strength is chosen on validation data, so validation must be above 0. For "
+                "Settings are chosen on validation data, so validation must be above 0. For "
                 "final runs on all the data, set retrain = true."
             )
     return Entry(
@@ -183,6 +187,8 @@ def _entry(
         tuning_seeds=tuning_seeds,
         seeds=seeds,
         retrain=retrain,
+        grid=grid if len(grid) > 1 else (),
+        grid_keys=tuple(key for key in choices if len({each.value_of(key) for each in grid}) > 1),
     )
 
 

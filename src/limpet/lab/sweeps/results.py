@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from limpet.lab.records import Record
 from limpet.lab.settings import Settings
@@ -31,14 +32,20 @@ class Runs:
         scores = [record[key] for record in self.finished if record.get(key) is not None]
         return estimate(scores) if len(scores) == len(self.finished) else None
 
+    def minus(self, other: "Runs", key: str = "final_accuracy") -> Estimate | None:
+        """The difference of a score, paired over the seeds that both have."""
+        ours, theirs = ({r["settings"]["seed"]: r[key] for r in x.finished} for x in (self, other))
+        return estimate([ours[seed] - theirs[seed] for seed in ours if seed in theirs])
+
 
 @dataclass(frozen=True)
 class MethodResult:
     """One row of the results."""
 
     entry: Entry
+    """With the best point of its grid as its `settings`."""
     tuning: Mapping[float, Runs]
-    """By strength; empty if there was no choice to make."""
+    """By strength, at that point; empty if there was one strength."""
     strength: float | None
     """The best so far on validation data; None until some tuning run has finished."""
     is_provisional: bool
@@ -53,6 +60,12 @@ class MethodResult:
     @property
     def name(self) -> str:
         return self.entry.name
+
+    @property
+    def chosen(self) -> dict[str, Any]:
+        """The best values of the grid's settings, besides the strength."""
+        keys = () if self.strength is None else self.entry.grid_keys
+        return {key: self.entry.settings.value_of(key) for key in keys}
 
     @property
     def accuracy(self) -> Estimate | None:
@@ -87,9 +100,14 @@ class MethodResult:
         warned = sum(bool(record["warnings"]) for record in self.records.values())
         conditions = {
             f"the best strength is the {self.edge} of its grid: widen the grid": self.edge,
+            **{
+                f"the best {key} is at an end of its grid": self._is_at_end(key)
+                for key in self.chosen
+            },
             "every strength gave the same accuracies, so it has no effect": self.ignores_strength,
             "the strength is a guess": self.entry.settings.strength_source == "guess",
-            "the strength is provisional": self.is_provisional and self.strength is not None,
+            f"the {'choice' if self.chosen else 'strength'} is provisional": self.is_provisional
+            and self.strength is not None,
             f"{_runs(diverged)} diverged": diverged,
             f"{_runs(self.final.diverged)} at this strength diverged, left out of the mean": (
                 self.final.diverged
@@ -100,6 +118,11 @@ class MethodResult:
         }
         return [remark for remark, holds in conditions.items() if holds]
 
+    def _is_at_end(self, key: str) -> bool:
+        values, best = self.entry.grid_values(key), self.chosen[key]
+        is_numeric = all(type(value) in (int, float) for value in values)
+        return is_numeric and best != 0 and best in (min(values), max(values))
+
 
 @dataclass(frozen=True)
 class Results:
@@ -107,7 +130,7 @@ class Results:
 
     | A row has | Meaning |
     |---|---|
-    | `name`, `strength` | The strength is the best on validation data |
+    | `name`, `strength`, `chosen` | The best strength and grid settings on validation data |
     | `accuracy` | Final test accuracy there, as `mean`, standard `error` and `seeds`; or None |
     | `final` | Those runs: their `records`, and `estimate(key)` of any number in a record |
     | `tuning` | The same for each strength that was tried |
@@ -144,20 +167,20 @@ def read_results(folder: str | Path) -> Results:
     return Results(experiment, methods, files.damaged)
 
 
-def best_strength(entry: Entry, records: Mapping[Settings, Record]) -> float | None:
-    """The best mean validation accuracy among the strengths that diverged least; a tie goes low.
+def best_candidate(entry: Entry, records: Mapping[Settings, Record]) -> Settings | None:
+    """The best mean validation accuracy among those that diverged least. A tie goes to the first.
 
-    Seeds differ more than neighbouring strengths do, so an unfinished grid is compared on the
-    seeds that all its strengths have, if there are any.
+    Seeds differ more than neighbouring settings do, so an unfinished grid is compared on the
+    seeds that all its candidates have, if there are any.
     """
-    if len(entry.strengths) == 1:
-        return entry.strengths[0]
+    if not entry.is_searched:
+        return entry.candidates[0]
     tried = _tuning(entry, records)
     seeds = [{each["settings"]["seed"] for each in runs.records} for runs in tried.values()]
     common = set(entry.tuning_seeds).intersection(*seeds) or set(entry.tuning_seeds)
 
-    def merit(strength: float) -> tuple[int, float]:
-        runs = tried[strength]
+    def merit(candidate: Settings) -> tuple[int, float]:
+        runs = tried[candidate]
         alike = Runs([each for each in runs.records if each["settings"]["seed"] in common])
         validation = alike.estimate("final_validation_accuracy")
         return -runs.diverged, validation.mean if validation else -math.inf
@@ -165,27 +188,35 @@ def best_strength(entry: Entry, records: Mapping[Settings, Record]) -> float | N
     return max((each for each in tried if tried[each].finished), key=merit, default=None)
 
 
-def _tuning(entry: Entry, records: Mapping[Settings, Record]) -> dict[float, Runs]:
-    found: dict[float, list[Record]] = {}
-    for run in entry.tuning_runs:
-        if (record := records.get(run)) is not None:
-            found.setdefault(run.strength, []).append(record)
-    return {strength: Runs(found[strength]) for strength in sorted(found)}
+def _tuning(entry: Entry, records: Mapping[Settings, Record]) -> dict[Settings, Runs]:
+    """By candidate, for those that have records."""
+    count, runs = len(entry.candidates), entry.tuning_runs
+    found = {
+        candidate: [records[run] for run in runs[index::count] if run in records]
+        for index, candidate in enumerate(entry.candidates)
+    }
+    return {candidate: Runs(each) for candidate, each in found.items() if each}
 
 
 def _method_result(
     entry: Entry, records: Mapping[Settings, Record], failures: Mapping[Settings, str]
 ) -> MethodResult:
-    strength = best_strength(entry, records)
-    final_runs = [] if strength is None else entry.final_runs(strength)
+    best = best_candidate(entry, records)
+    chosen = entry if best is None or not entry.grid else replace(entry, settings=best)
+    final_runs = [] if best is None else chosen.final_runs(best.strength)
     runs = dict.fromkeys([*entry.tuning_runs, *final_runs])
     done = {run: records[run] for run in runs if run in records}
     is_provisional = any(run not in records for run in entry.tuning_runs)
-    all_diverged = strength is None and not is_provisional
+    all_diverged = best is None and not is_provisional
     return MethodResult(
-        entry=entry,
-        tuning=_tuning(entry, records),
-        strength=strength,
+        entry=chosen,
+        tuning={
+            candidate.strength: tried
+            for candidate, tried in _tuning(entry, records).items()
+            if len(entry.strengths) > 1
+            and replace(chosen.settings, strength=candidate.strength) == candidate
+        },
+        strength=None if best is None else best.strength,
         is_provisional=is_provisional,
         final=Runs([records[run] for run in final_runs if run in records]),
         records=done,

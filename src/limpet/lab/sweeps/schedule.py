@@ -1,18 +1,20 @@
-"""Which run comes next: a method's tuning runs first, then its final ones at the best strength."""
+"""Which run comes next: a method's tuning runs first, then its final ones at the best settings."""
 
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import chain, zip_longest
 
 from limpet.lab.records import Record
 from limpet.lab.settings import Settings
 from limpet.lab.sweeps.experiment import Entry, Experiment
-from limpet.lab.sweeps.results import best_strength
+from limpet.lab.sweeps.results import best_candidate
 
 
 class Schedule:
     def __init__(self, experiment: Experiment, records: dict[Settings, Record]) -> None:
         self.records = records
+        self.entries = {entry.name: entry for entry in experiment.entries}
         self.ready: deque[Settings] = deque()
         self.names: dict[Settings, str] = {}
         """Of every run that is known to be needed, the entry that it counts for."""
@@ -43,11 +45,12 @@ class Schedule:
         due = {}
         for entry in [each for each, outstanding in self._tuning.items() if not outstanding]:
             del self._tuning[entry]
-            if (strength := best_strength(entry, self.records)) is None:
+            if (best := best_candidate(entry, self.records)) is None:
                 self.left[entry.name] -= entry.run_count - len(entry.tuning_runs)
             else:
                 tuning = set(entry.tuning_runs)
-                due[entry] = [run for run in entry.final_runs(strength) if run not in tuning]
+                finals = replace(entry, settings=best).final_runs(best.strength)
+                due[entry] = [run for run in finals if run not in tuning]
         return due
 
     def _queue(self, runs: Mapping[Entry, Sequence[Settings]]) -> None:

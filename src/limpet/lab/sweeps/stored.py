@@ -42,6 +42,7 @@ class _Finished(_Record):
     final_accuracy: _Number
     mean_accuracy: _Number
     forgetting: _Number
+    peak_forgetting: _Number | None = None
     backward_transfer: _Number | None = None
     forward_transfer: _Number | None = None
     pooled_accuracy: _Number | None = None
@@ -53,7 +54,9 @@ class _Validated(_Finished):
 
 def encode_experiment(experiment: Experiment) -> dict[str, Any]:
     entries = [
-        {each.name: getattr(entry, each.name) for each in fields(entry)} | _encode(entry.settings)
+        {each.name: getattr(entry, each.name) for each in fields(entry)}
+        | _encode(entry.settings)
+        | {"grid": list(map(_encode, entry.grid))}
         for entry in experiment.entries
     ]
     heading = {key: getattr(experiment, key) for key in ("title", "summary", "migrated_digests")}
@@ -67,7 +70,10 @@ def decode_experiment(stored: Any) -> Experiment:
     entries = [
         {"has_penalty": entry.get("strength_source") is not None}
         | entry
-        | {"settings": decode_settings(entry)}
+        | {
+            "settings": decode_settings(entry),
+            "grid": list(map(decode_settings, entry.get("grid", ()))),
+        }
         for entry in stored["entries"]
     ]
     return Experiment(

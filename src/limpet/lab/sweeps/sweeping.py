@@ -118,7 +118,7 @@ def _run_all(schedule: Schedule, workers: Workers, folder: SweepFolder) -> None:
                 under_way += 1
             for settings, result in workers.collect(progress):
                 under_way -= 1
-                line = run_line(schedule.names[settings], settings, result)
+                line = run_line(schedule.entries[schedule.names[settings]], settings, result)
                 if isinstance(result, Failure):
                     line += f" See {folder.write_failure(settings, result)}"
                     schedule.end(settings, None)
