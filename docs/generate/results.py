@@ -1,4 +1,4 @@
-"""Write docs/results.md and its picture from the records in results/."""
+"""Write docs/results.md and its pictures from the records in results/."""
 
 from pathlib import Path
 from statistics import fmean
@@ -11,6 +11,8 @@ from matplotlib import rc_context
 from limpet.lab import read_results
 from limpet.lab.reports import drawing
 from limpet.lab.reports.departures import published_accuracy
+from limpet.lab.reports.figures import accuracy_against_strength
+from limpet.lab.reports.published import PUBLISHED
 from limpet.lab.reports.wording import caveats
 from limpet.lab.runs.tuning import shipped_entries
 from limpet.lab.sweeps.results import Results
@@ -52,10 +54,10 @@ def page() -> str:
     return templates.get_template("results.md.jinja").render(
         sweeps=sweeps,
         findings=list(claims.findings(sweeps)),
-        undecided=claims.UNDECIDED,
         near=claims.NEAR,
         margins=claims.MARGINS,
         fits=readings.fits(sweeps),
+        curves=PUBLISHED["split-mnist"].curves,
         tuned=shipped_entries(),
         published=published_accuracy,
         caveats=caveats,
@@ -63,17 +65,18 @@ def page() -> str:
     )
 
 
-def draw(path: Path) -> None:
+def draw() -> None:
     sweeps = read_sweeps()
-    runs = {
-        label: sweeps[name][row].final.finished
-        for label, (name, row) in PICTURED.items()
-        if name in sweeps
+    runs = {label: sweeps[name][row].final.finished for label, (name, row) in PICTURED.items()}
+    figures = {
+        "fifty-tasks.svg": drawing.accuracy_over_tasks(runs),
+        "strengths.svg": accuracy_against_strength(sweeps["split-mnist-curve"].methods),
     }
     with rc_context({"svg.hashsalt": "limpet"}):
-        drawing.accuracy_over_tasks(runs).savefig(path, metadata={"Date": None, "Creator": None})
+        for name, figure in figures.items():
+            figure.savefig(DOCS / name, metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":
     (DOCS / "results.md").write_text(page(), encoding="utf-8")
-    draw(DOCS / "fifty-tasks.svg")
+    draw()

@@ -17,7 +17,8 @@ _IN_THE_PAPERS: dict[str, dict[str, Any]] = {
 }
 # These change no final accuracy.
 _IMMATERIAL = {"curvature_batch_size", "interim_examples", "score_unseen"}
-_TOLD_APART = {"seed", "strength", "other_strengths", "validation", "epochs", "steps"}
+_OPEN_READINGS = {"restart_optimizer", "direction_decay", "anchors"}
+_REPORTED_SEPARATELY = {"seed", "strength", "other_strengths", "validation", "epochs", "steps"}
 
 
 def published_table(method: MethodResult) -> PublishedTable | None:
@@ -64,10 +65,11 @@ def _in_settings(ours: Settings, table: PublishedTable) -> list[str]:
         theirs = replace(theirs, train_classes=ours.train_classes)
     for key in SETTABLE_KEYS:
         used, published = format_value(getattr(ours, key)), format_value(getattr(theirs, key))
-        if used != published and key not in _IMMATERIAL | _TOLD_APART:
+        if used != published and key not in _IMMATERIAL | _REPORTED_SEPARATELY:
             published = (
                 "all examples" if (key, published) == ("max_examples", "none") else published
             )
+            published = "not stated" if table.unstated and key in _OPEN_READINGS else published
             found.append(f"{key} = {used} (published: {published})")
     if ours.validation > 0:
         found.append(f"{100 * ours.validation:g}% of the training data held out")

@@ -66,7 +66,7 @@ class Migration:
             return settings
         self._adopt_digests(settings)
         left_open = [key for key in ("strength", "other_strengths") if key not in choices]
-        runs = [with_new_digests(run, self.digests) for run in self.old_runs]
+        runs = [run for run in self.old_runs if run.method == settings.method]
         for former in _former_defaults(settings):
             then = resolve(**{**former, **choices})
             for run in runs:
@@ -74,7 +74,7 @@ class Migration:
                     continue
                 found = replace(then, **{key: getattr(run, key) for key in left_open})
                 varying = {key: getattr(run, key) for key in ("seed", "strength", "validation")}
-                if run.method == found.method and replace(found, **varying) == run:
+                if replace(found, **varying) == with_new_digests(run, self.digests):
                     return found
         return settings
 
