@@ -60,6 +60,15 @@ def test_the_prefix_is_read_once_and_a_finished_text_no_more():
     assert len(read) == 1 + max(map(len, written))
 
 
+def test_a_frozen_head_is_not_copied_for_each_text():
+    model = tiny.model(vocab_size=17).requires_grad_(False)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        generate(
+            model, [[t, 6, 7] for t in range(5)], [1] * 5, ends=(), generator=torch.Generator()
+        )
+    assert not any([5, 16, 17] in event.input_shapes for event in profile.events())
+
+
 def test_logits_that_are_not_finite_raise():
     model = tiny.model()
     model.lm_head.weight.data[3] = torch.nan

@@ -72,12 +72,16 @@ def generate(
 
 @contextmanager
 def inference(model: nn.Module) -> Iterator[None]:
-    """The weights are frozen too, for torch picks its kernels by that flag, and so its rounding."""
+    """For a model of Transformers, which may be sharded."""
     with whole_weights(model), evaluating(model), torch.no_grad(), ExitStack() as stack:
-        for parameter in (each for each in model.parameters() if each.requires_grad):
-            stack.callback(parameter.requires_grad_, True)
-            parameter.requires_grad_(False)
+        # Given a slice of positions, torch would copy a frozen head's weight for each text.
+        if (head := models.transformer(model).get_output_embeddings()) is not None:
+            stack.enter_context(head.register_forward_pre_hook(_contiguous))
         yield
+
+
+def _contiguous(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple(each.clone(memory_format=torch.contiguous_format) for each in inputs)
 
 
 class _Sampler:
