@@ -1,1 +1,1 @@
-"""Collectives, FSDP2 and DeepSpeed. No other package knows them."""
+"""Collectives, FSDP2 and DeepSpeed. Other packages use them only through this one."""

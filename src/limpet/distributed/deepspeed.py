@@ -77,7 +77,7 @@ def _gradient_slice(parameter: Any) -> torch.Tensor:
 
 
 def _loss_scale(mapping: Any) -> float:
-    """Only the optimizer knows it, and no parameter links to that, so it is searched for once."""
+    """Only the optimizer has it, and no parameter links to that, so it is searched for once."""
     kind = sys.modules["deepspeed.runtime.base_optimizer"].ZeROOptimizer
     for candidates in (_optimizers.copy, gc.get_objects):
         for each in candidates():

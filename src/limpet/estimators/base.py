@@ -34,7 +34,7 @@ class Estimator(ABC):
 
     @abstractmethod
     def describe(self) -> str:
-        """How the curvature is computed, in words that can go into a paper."""
+        """How the curvature is computed, in sentences that suit a paper."""
 
     @property
     def reads_momentum(self) -> bool:

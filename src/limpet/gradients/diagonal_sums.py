@@ -251,7 +251,7 @@ class _ExampleSums:
         total = None
         for term, inputs, delta in zip(self._terms, prepared, deltas, strict=True):
             if total is not None and inputs is not None and term.table is not None:
-                # This spares a second table for a tied embedding.
+                # This avoids a second table for a tied embedding.
                 term.table.add_to(total, inputs.to(total.device), delta.to(total.device))
             else:
                 gradients = term.use.pull_back(term.use.site.gradients(inputs, delta))

@@ -20,7 +20,7 @@ VIEWS = RESHAPES | {"T", "Transpose", "Permute", "Slice", "Select", "Expand", "A
 
 
 def operation(node: Node) -> str:
-    """The operation of a built-in node, such as "Addmm"; the whole name of any other."""
+    """The operation of a built-in node, such as "Addmm"; the full name of any other."""
     return _operation(type(node))  # type: ignore[arg-type]
 
 

@@ -24,7 +24,7 @@ class _Owners(NamedTuple):
     stride: int
     period: int
     ids: Tensor | None = None
-    """None stands for 0, 1, 2, ..."""
+    """None means 0, 1, 2, ..."""
 
 
 class _Along(NamedTuple):

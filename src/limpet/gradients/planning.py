@@ -118,7 +118,7 @@ class _Sites:
         return Probe(self._graph, self._outputs)
 
     def uses(self, name: str, parameter: Tensor) -> list[Use]:
-        """Proved sites come first: the addition above a shared table spares that table a probe."""
+        """Proved sites come first: a shared table that is proved at its addition needs no probe."""
         find = partial(find_uses, self._graph, parameter, self._at)
         try:
             return find(lambda use: use.site in self.layouts, through_products=False)

@@ -155,7 +155,7 @@ class _Response:
         owners, examples = self._owners(), self._scales.shape[1]
         if not self._fits(owners, limit):
             return None
-        # A regular layout spares a copy, and lets a layer have Kronecker factors.
+        # A regular layout avoids a copy, and lets a layer have Kronecker factors.
         positions = len(owners) // examples if len(owners) % examples == 0 else 0
         small = [size for size in range(1, int(positions**0.5) + 1) if positions % size == 0]
         for outer in sorted({*small, *(positions // size for size in small)}):

@@ -1,4 +1,4 @@
-"""Every way from a parameter to the outputs, cut at the first operation that has a fast rule."""
+"""Every path from a parameter to the outputs, cut at the first operation that has a fast rule."""
 
 import math
 import warnings
@@ -37,7 +37,7 @@ class NoRule(Exception):
 
 @dataclass(frozen=True)
 class Use:
-    """One way from a parameter, through steps that prepare it, into a site."""
+    """One path from a parameter, through steps that prepare it, into a site."""
 
     site: Site
     steps: tuple[Step, ...]
@@ -144,12 +144,12 @@ def _use(site: Site, steps: tuple[Step, ...], shape: tuple[int, ...]) -> Use:
 
 
 def _in_parts(uses: list[Use]) -> list[Use]:
-    """If each use is of one part, none needs a gradient as large as the whole parameter."""
+    """If each use is of one part, none needs a gradient as large as the parameter."""
     parts = [use if use.part is not None else _of_part(use) for use in uses]
     if None not in parts:
         return [use for use in parts if use is not None]
     if any(use.part is not None for use in uses):
-        raise NoRule("it is used both in a grouped product and as a whole")
+        raise NoRule("it is used both in a grouped product and elsewhere")
     return uses
 
 

@@ -88,7 +88,7 @@ class ShardedStep:
         for name, parameter in self._parameters.items():
             if (part := self._parts[name]) is not parameter:
                 part.requires_grad_(parameter.requires_grad)
-                if part.data_ptr() != local(parameter).data_ptr():  # FSDP pads a shard anew
+                if part.data_ptr() != local(parameter).data_ptr():  # FSDP has padded it again
                     part.data = local(parameter)
         names = {p: name for name, p in self._parameters.items() if p in adapted}
         gathered, factors = with_full_factors({p: adapted[p] for p in names}, self._sharding)

@@ -139,7 +139,10 @@ def training_reaches_more(
         owners = {name: model.get_submodule(name.rpartition(".")[0]) for name in unreached}
         merged = [n for n, owner in owners.items() if type(owner).train is not nn.Module.train]
         if merged and isinstance(error, _UnsafeError):
-            _warn(merged, "its module's `eval()` has merged it away. Call `model.train()` first")
+            _warn(
+                merged,
+                "its module's `eval()` has merged it into another weight. Call `model.train()` first",
+            )
         elif trace.differentiates and (cut := [n for n in measured if n in sources.detached]):
             _warn(cut, _CREATE_GRAPH)
         return False

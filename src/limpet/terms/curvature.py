@@ -16,8 +16,8 @@ class Curvature:
 
     Args:
         terms: Of any structures. Several may share a weight.
-        summary: What was measured, in words, such as the number of examples.
-        treatments: How each parameter was measured, in words. By default, its term's tag.
+        summary: A description of what was measured, such as the number of examples.
+        treatments: How each parameter was measured. By default, its term's tag.
 
     Example:
         >>> Curvature.of_diagonals({"weight": torch.ones(2, 3)}, "given").trace()

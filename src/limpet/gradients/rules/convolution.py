@@ -10,11 +10,15 @@ from torch.nn import functional as F
 from limpet.gradients.graph import Node
 from limpet.gradients.rules.base import Product
 
+# From this many places on, oneDNN's grouped convolution is faster than patches. Below, far slower.
+_LARGE_MAP = 256
+
 
 class Convolution(Product):
     """An example's gradient is Σ δ patchᵀ over the places of the kernel.
 
-    A transposed convolution is the same with the roles swapped: the patches are cut from δ.
+    A transposed convolution is the same with the roles swapped: the patches are cut from δ. On a
+    CPU, large maps need no patches: one grouped convolution gives the gradients of all examples.
     """
 
     name = "convolution"
@@ -24,7 +28,11 @@ class Convolution(Product):
         self.groups = node._saved_groups
         self.transposed = node._saved_transposed
         self.kernel = self.operand_shape[2:]
-        self.passes_at_once = 1 if self.transposed else min(math.prod(self.kernel), 9)
+        is_window = len(self.kernel) == 2 and math.prod(self.kernel) > 1 and not self.transposed
+        is_large = math.prod(self.output_shape[2:]) >= _LARGE_MAP
+        self._as_groups = is_window and is_large and _has_onednn(node)
+        if not (self.transposed or self._as_groups):
+            self.passes_at_once = min(math.prod(self.kernel), 9)
 
     @property
     def applies(self) -> bool:
@@ -40,15 +48,36 @@ class Convolution(Product):
         return math.prod(places) * math.prod(self.operand_shape[1:]) * self.groups
 
     def prepare(self, inputs: Tensor) -> Tensor:
+        if self._as_groups:
+            return _examples_as_channels(inputs)
         return inputs if self.transposed else self.input_vectors(inputs)
 
     def gradients(self, prepared: Tensor | None, delta: Tensor) -> Tensor:
         assert prepared is not None
+        if self._as_groups:
+            return self._grouped_gradients(prepared, delta)
         if self.transposed:
             products = self.output_vectors(prepared).mT @ self._patches(delta, prepared.shape[3:])
         else:
             products = self.output_vectors(delta).mT @ prepared
         return products.view(len(delta), self.operand_shape[0], *self.kernel, -1).movedim(-1, 2)
+
+    def _grouped_gradients(self, images: Tensor, delta: Tensor) -> Tensor:
+        """The weight gradient of one convolution in which each example has groups of its own."""
+        examples, (outputs, *others) = len(delta), self.operand_shape
+        weight = torch.empty(
+            examples * outputs,
+            *others,
+            dtype=delta.dtype,
+            device=delta.device,
+            memory_format=torch.channels_last,
+        )
+        padding, stride, dilation = self._geometry
+        options = stride, padding, dilation, False, [0, 0], examples * self.groups
+        _, gradient, _ = torch.ops.aten.convolution_backward(
+            _examples_as_channels(delta), images, weight, None, *options, [False, True, False]
+        )
+        return gradient.unflatten(0, (examples, outputs))
 
     def input_vectors(self, inputs: Tensor) -> Tensor:
         return self._patches(inputs, self.output_shape[2:])
@@ -95,3 +124,14 @@ class Convolution(Product):
             ),
         )
         return windows.reshape(examples, self.groups, -1, math.prod(self.kernel) * channels)
+
+
+def _has_onednn(node: Node) -> bool:
+    output, backend = node._input_metadata[0], torch.backends.mkldnn
+    is_supported = (output.device.type, output.dtype) == ("cpu", torch.float32)
+    return bool(is_supported and backend.is_available() and backend.enabled)
+
+
+def _examples_as_channels(images: Tensor) -> Tensor:
+    """(examples, frames, channels, h, w) as channels-last (frames, examples × channels, h, w)."""
+    return images.permute(1, 3, 4, 0, 2).contiguous().flatten(3).permute(0, 3, 1, 2)

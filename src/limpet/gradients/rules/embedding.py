@@ -42,7 +42,7 @@ class Embedding(Site):
         return tables.scatter_add_(1, tokens.unsqueeze(-1).expand_as(delta), delta)
 
     def sparse_gradients(self, tokens: Tensor, delta: Tensor) -> tuple[Tensor, Tensor]:
-        """Tokens and gradients, with an example's whole gradient for a token in a single row.
+        """Tokens and gradients, with an example's total gradient for a token in a single row.
 
         Its other rows for that token are zero: dropping them would synchronise with the GPU.
         """
