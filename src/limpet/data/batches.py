@@ -94,12 +94,6 @@ def form_of(batch: Batch) -> Hashable:
     return tuple(batch) if isinstance(batch, Mapping) else (type(batch),)
 
 
-def example_shapes(batch: Batch) -> Hashable:
-    """The shapes and types of one example's tensors."""
-    found = tensors(batch.content) if isinstance(batch, Whole) else leaves(batch)
-    return tuple((t.shape[1:], t.dtype) for t in found if _has_examples(t) and not t.is_nested)
-
-
 def can_join(first: Batch, second: Batch) -> bool:
     """Whether two batches differ only in their examples, and hold nothing but tensors."""
 

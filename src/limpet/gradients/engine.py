@@ -114,7 +114,7 @@ class _Engine:
             start += size
 
     def _estimate_memory(self, example: Batch) -> None:
-        """A run only for its size, since one example's graph does not show which layers are shared."""
+        """The run is discarded: one example's graph does not show which layers are shared."""
         try:
             run = self._runs.run(example)
         except (UnsupportedError, torch.OutOfMemoryError):

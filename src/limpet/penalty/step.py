@@ -11,7 +11,6 @@ from limpet.penalty.held import TermGroup
 from limpet.penalty.layer_stacks import LayerStack, stack_layers
 from limpet.penalty.state import State
 from limpet.support.precision import autocast_off, wide_dtype
-from limpet.support.tensors import stacked
 from limpet.weights.adapters import Adapted, Adapter, factor_gradients
 from limpet.weights.changes import Change, inner
 
@@ -152,7 +151,8 @@ def penalty_value(forms: Callable[[Gradients | None], Forms]) -> Tensor:
     """Half the sum of a step's `forms`, as one node of the autograd graph."""
 
     def total(gradients: Gradients | None = None) -> Tensor:
-        return stacked([part for _, part in forms(gradients)]).sum() / 2
+        parts = [part for _, part in forms(gradients)]
+        return torch.stack([part.to(parts[0].device) for part in parts]).sum() / 2
 
     if not torch.is_grad_enabled():
         return total()

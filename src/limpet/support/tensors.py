@@ -13,11 +13,6 @@ def all_finite(tensor: Tensor) -> bool:
     return tensor.numel() == 0 or bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 
-def stacked(scalars: list[Tensor]) -> Tensor:
-    """Numbers from perhaps several devices, on the first one's."""
-    return torch.stack([scalar.to(scalars[0].device) for scalar in scalars])
-
-
 def saved_for_backward(tensor: Tensor) -> Callable[[], Tensor]:
     """For a pack hook, with the check for in-place writes that autograd skips under hooks."""
     saved, version = tensor.detach(), tensor._version

@@ -141,7 +141,7 @@ def training_reaches_more(
         if merged and isinstance(error, _UnsafeError):
             _warn(
                 merged,
-                "its module's `eval()` has merged it into another weight. Call `model.train()` first",
+                "its module's `eval()` has merged it into a weight. Call `model.train()` first",
             )
         elif trace.differentiates and (cut := [n for n in measured if n in sources.detached]):
             _warn(cut, _CREATE_GRAPH)
