@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from limpet.errors import BadValueError
 from limpet.lab.methods.base import Method
@@ -36,7 +36,7 @@ class ClosedForm(Method):
 
     def start(self) -> None:
         self._backbone = getattr(self.model, "backbone", None)
-        self._counts: Tensor | None = None
+        self._counts: Any = None
 
     def batches(self, experience: Experience, batches: Iterable[Batch]) -> Iterable[Batch]:
         adapts = self._backbone is not None and not self.settings.freeze_backbone

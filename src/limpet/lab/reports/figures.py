@@ -46,7 +46,8 @@ def accuracy_against_strength(methods: Methods) -> Figure | None:
     for index, method in shown.items():
         table = published_table(method)
         if table and method.tuning and (curve := table.curves.get(method.entry.settings.method)):
-            style = line_style(index) | {"linestyle": "none", "markersize": 8, "mfc": "none"}
+            style = line_style(index)
+            style.update(linestyle="none", markersize=8, mfc="none")
             figure.axes[1].plot(list(map(place, curve)), list(curve.values()), **style)
             figure.axes[1].set_title("Test; open markers are published")
     figure.axes[0].set_ylabel("Final accuracy, %")
