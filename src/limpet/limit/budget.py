@@ -15,15 +15,14 @@ from limpet.distributed.replicas import replicas_of
 from limpet.drift import Drift
 from limpet.errors import BadTypeError, BadValueError, NotFiniteError
 from limpet.limit import migration
-from limpet.limit.controller import START, Controller
+from limpet.limit.controller import SPAN, Controller
 from limpet.limit.pull_back import pull_back
 from limpet.penalty import Penalty, anchor_values, unit_value
 from limpet.support import headers
 from limpet.support.arguments import check_count, check_number
 
-# A measurement on held-out examples reads at least this many, or this many predictions.
-_SUBSAMPLE_EXAMPLES, _SUBSAMPLE_PREDICTIONS = 16, 256
-_STEPS_BETWEEN = 4
+# The least that a measurement reads beside a penalty.
+_SUBSAMPLE_EXAMPLES, _SUBSAMPLE_PREDICTIONS = 4, 256
 _MOST_STEPS_BETWEEN = 32
 
 
@@ -70,7 +69,8 @@ class Budget:
             teacher's examples serve as measurements too, when they are first trained on.
         teacher: A second `Drift`, on other inputs, for `loss` to distil on.
         pace: How many of the teacher's examples a step takes; 0.5 is one at every other step. It
-            takes fewer while the drift is well under the limit.
+            takes fewer while the drift is under the limit, and up to twice as many while over.
+        steps: The planned optimizer steps. A run of fewer than 64 gets faster feedback.
 
     Example:
         >>> model, old = torch.nn.Linear(4, 3), torch.randn(2, 64, 4)
@@ -100,13 +100,15 @@ class Budget:
         every: int | None = None,
         teacher: Drift | None = None,
         pace: float = 0.5,
+        steps: int | None = None,
     ) -> None:
         _check_parts(penalty, drift, teacher)
         self.penalty, self.drift, self.teacher = penalty, drift, teacher
         self._limit = check_number("limit", limit, zero=False)
         self._every = None if every is None else check_count("every", every)
         self._pace = check_number("pace", pace, zero=False)
-        self._controller, self._progress = Controller(), _Progress()
+        self._controller = Controller.for_run(steps and check_count("steps", steps))
+        self._progress = _Progress()
 
     @property
     def limit(self) -> float:
@@ -144,12 +146,13 @@ class Budget:
 
         It is a zero without a graph if there is no teacher, or no need of it at this step.
         """
-        progress, examples = self._progress, max(1, round(self._pace))
+        progress, examples = self._progress, self._micro_batch
         if self.teacher is None or not self.multiplier:
+            progress.owed = examples  # so that the first step with a multiplier distils
             return torch.zeros(())
         # Fewer passes, each with more weight, while the drift is under its target.
-        pace = self._pace * min(max(self._controller.ratio, START), 1.0)
-        progress.owed += pace
+        pace = min(self._pace * max(self._controller.ratio, 1 / SPAN), examples)
+        progress.owed = min(progress.owed + pace, 2 * examples - pace)
         if progress.owed < examples * (1 - 1e-9):
             return torch.zeros(())
         loss = self.teacher.loss(examples, start=progress.distilled)
@@ -213,14 +216,20 @@ class Budget:
     def _drifts(self) -> dict[str, Drift]:
         return {"drift": self.drift} | ({"teacher": self.teacher} if self.teacher else {})
 
+    @property
+    def _micro_batch(self) -> int:
+        """At the target, every other step distils on this many examples."""
+        return max(1, round(2 * self._pace))
+
     @cached_property
     def _subsample(self) -> int:
         """How many of each process's held-out examples one measurement reads."""
+        if self.penalty is None and self._every is None:
+            return 2 * self._micro_batch
         sizes = self.processes.gather((self.drift.examples, self.drift.predictions))
         examples, predictions = map(sum, zip(*sizes, strict=True))
         each = max(predictions / max(examples, 1), 1)
-        wanted = min(_SUBSAMPLE_PREDICTIONS / each, max(_SUBSAMPLE_EXAMPLES, 8 * self._pace))
-        return math.ceil(max(wanted, 2) / len(sizes))
+        return math.ceil(max(_SUBSAMPLE_PREDICTIONS / each, _SUBSAMPLE_EXAMPLES) / len(sizes))
 
     @cached_property
     def _unseen(self) -> int:
@@ -235,10 +244,10 @@ class Budget:
         if self._every is not None:
             return self._every
         if not self.multiplier:  # the drift has taken this long to stay small
-            return min(math.ceil(self._progress.measured_at / 3), _MOST_STEPS_BETWEEN)
-        if self._progress.distilled and self._measures_on_teacher:
+            return min(math.ceil(self._progress.measured_at / 2), _MOST_STEPS_BETWEEN)
+        if self.teacher is not None and self._measures_on_teacher:
             return _MOST_STEPS_BETWEEN
-        return min(math.ceil(self._progress.measured_at / 8), _STEPS_BETWEEN)
+        return self._controller.response / 2 / min(max(self._controller.ratio, 1 / SPAN), 2)
 
     def _update(self, drift: float) -> None:
         progress, controller = self._progress, self._controller

@@ -1,52 +1,69 @@
-"""The rule that turns measured drifts into a limit's Lagrange multiplier.
+"""The rule that turns measured drifts into a limit's Lagrange multiplier λ.
 
-The multiplier is zero until the drift nears the limit. From then on its logarithm is set by
-proportional-integral feedback on the error log(drift / target), where the drift is a moving
-average of the measurements and the target lies a little under the limit.
+λ is zero until the drift nears its target, a little under the limit. It then keeps its first value
+for one response time, since a new task's first steps push the drift far above where it settles.
+From that peak, the set point falls to the target, by half in each response time. Proportional-
+integral feedback on log λ, with both gains 1, raises λ while the drift is over the set point, and
+lowers it while the drift is under the target.
 """
 
 import math
 from dataclasses import dataclass
 
-TARGET = 0.8
+TARGET = 0.85
 """As a share of the limit. The margin covers the noise of training."""
-START = 0.25
-"""The share of the target at which the feedback starts, and the least that a measurement counts."""
-AVERAGED_STEPS = 3.0
-PROPORTIONAL = 1.0
-INTEGRAL = 0.15
-"""For each step."""
+FIRST = 0.04
+"""Over the root of the limit, as a gain that is linear in the weights would need."""
+RESPONSE_STEPS = 8.0
+"""How long an optimizer with momentum takes to respond."""
+SPAN = 4.0
+"""λ starts at this factor under the target, and no error counts as more than this factor."""
 RANGE = 8.0
-"""The integral stays within this of its first value."""
+"""The integral stays within this of zero, and λ is zero at its lower end."""
 
 
 @dataclass
 class Controller:
+    response: float = RESPONSE_STEPS
     ratio: float = 0.0
-    """The moving average of drift / target."""
+    """The moving average of drift / target, over half a response time."""
     integral: float | None = None
     """None until the feedback starts."""
+    age: float = 0.0
+    """The response times since it did."""
+    set_point: float = 1.0
+    """For `ratio`."""
     ceiling: float = RANGE
 
+    @classmethod
+    def for_run(cls, steps: int | None) -> "Controller":
+        """A short run needs a faster response, to reach the target before it ends."""
+        return cls(min(RESPONSE_STEPS, max((steps or math.inf) / RESPONSE_STEPS, 2)))
+
     def multiplier(self, limit: float) -> float:
-        """Nats of loss for a nat of drift. A gain that is linear in the weights needs 1/√limit."""
+        """What a nat of drift costs, in nats of loss."""
         if self.integral is None or self.integral <= -RANGE:
             return 0.0
-        return FIRST * math.exp(self.integral + PROPORTIONAL * self._error) / math.sqrt(limit)
+        return FIRST / math.sqrt(limit) * math.exp(self.integral + self._error)
 
     def update(self, drift: float, limit: float, steps: int) -> None:
         """With a measurement that was taken `steps` after the last."""
-        ratio = min(drift / (TARGET * limit), 2 / START)  # one outlier must not linger
-        self.ratio += (ratio - self.ratio) * -math.expm1(-steps / AVERAGED_STEPS)
-        if self.integral is not None:
-            change = INTEGRAL * min(steps, 2 * AVERAGED_STEPS) * self._error
-            self.integral = min(max(self.integral + change, -RANGE), self.ceiling)
-        elif self.ratio > START:
-            self.integral = 0.0
+        time = steps / self.response
+        ratio = min(drift / (TARGET * limit), 2 * SPAN * self.set_point)  # an outlier counts less
+        self.ratio += (ratio - self.ratio) * -math.expm1(-2 * time)
+        if self.integral is None:
+            self.integral = 0.0 if self.ratio > 1 / SPAN else None
+            return
+        self.age += time
+        if self.age <= 1:
+            self.set_point = min(max(self.set_point, self.ratio), SPAN**2)
+            return
+        self.set_point = max(self.set_point / 2**time, 1.0)
+        self.integral = min(max(self.integral + min(time, 1) * self._error, -RANGE), self.ceiling)
 
     @property
     def _error(self) -> float:
-        return math.log(min(max(self.ratio, START), 1 / START))
-
-
-FIRST = 0.125
+        if self.age <= 1:
+            return 0.0
+        error = self.ratio / min(max(self.ratio, 1.0), self.set_point)
+        return math.log(min(max(error, 1 / SPAN), SPAN))

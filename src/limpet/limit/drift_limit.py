@@ -51,6 +51,7 @@ class DriftLimit:
             task yet, it is consolidated on the kinds.
         group: A process group. Every process makes every call, and the first one's examples are
             shared out. A sharded model, or one under `DistributedDataParallel`, brings its own.
+        steps: The planned optimizer steps. A run of fewer than 64 gets faster feedback.
         batch_size: The examples that a process reads in a step. Distillation's follow from it.
         autocast: The dtype of training's autocast, in which the model is then measured too.
         seed: For the penalty's random draws.
@@ -96,7 +97,7 @@ class DriftLimit:
         device = next(model.parameters()).device.type
         if autocast is None and torch.is_autocast_enabled(device):
             autocast = torch.get_autocast_dtype(device)
-        self._group, self._autocast, self._seed = group, autocast, seed
+        self._group, self._autocast, self._seed, self._steps = group, autocast, seed, steps
         self._kinds: dict[str, Kind] = {}
         self._frozen: ExitStack | None = None
         self._finished: tuple[Checksums, Report] | None = None
@@ -275,9 +276,8 @@ class DriftLimit:
     def _budget(self, keep: Keep, split: sampling.Split, drift: Any, teacher: Any) -> Budget:
         batch_size = self._batch_size or sampling.examples_in(split.train[0])
         examples = pace(drift, batch_size, self._processes)
-        return Budget(
-            self.penalty, drift, limit=self._limit_of(keep), teacher=teacher, pace=examples
-        )
+        options = {"teacher": teacher, "pace": examples, "steps": self._steps}
+        return Budget(self.penalty, drift, limit=self._limit_of(keep), **options)
 
     def _restored(self, name: str, stored: checkpoint.StoredKind) -> Kind:
         """The predictions are made again, unless the given kind has those of the same weights."""

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from limpet.data.batches import Batch
+import limpet
+from limpet.data.batches import Batch, take
 from limpet.distributed.fsdp import processes_of
 from limpet.distributed.processes import Processes
 from limpet.drift import Drift
@@ -17,8 +18,9 @@ from limpet.limit.anchor import Anchor
 from limpet.limit.budget import Budget
 from limpet.limit.controller import TARGET
 from limpet.limit.keep import Keep
-from limpet.limit.sampling import Split
+from limpet.limit.sampling import Split, content_digest
 from limpet.weights.base_model import adapters_off
+from limpet.weights.digest import model_digest, runs_as_base
 
 _FEW_PREDICTIONS = 4
 
@@ -42,8 +44,10 @@ def recorded(
     held_out = split.held_out[processes.rank :: processes.size]
     train = split.train[processes.rank :: processes.size] or split.train
     with reference_model(model, keep):
-        drift = _drift(model, keep, held_out, processes, group)
-        return drift, _drift(model, keep, train, processes, None) if distils else None
+        caches = keep.cache is not None and not keep.private and processes.size == 1
+        key = model_digest(model) if caches and runs_as_base(model) else None
+        drift = _cached_drift(model, keep, held_out, group, key)
+        return drift, _cached_drift(model, keep, train, None, key) if distils else None
 
 
 def reference_model(model: nn.Module, keep: Keep) -> Any:
@@ -61,10 +65,19 @@ def new_drift(model: nn.Module, keep: Keep, batches: list[Batch] | None, group: 
     )
 
 
-def _drift(
-    model: nn.Module, keep: Keep, batches: list[Batch], processes: Processes, group: Any
+def _cached_drift(
+    model: nn.Module, keep: Keep, batches: list[Batch], group: Any, model_key: str | None
 ) -> Drift:
-    return new_drift(model, keep, batches, group)
+    if keep.cache is None or model_key is None:
+        return new_drift(model, keep, batches, group)
+    # One example's predictions show what no weight does: autocast, kernels and limpet's version.
+    probe = new_drift(model, keep, [take(batches[0], slice(1))], None).state_dict()
+    key = content_digest([model_key, limpet.__version__, probe, batches]).hex()
+    if (state := keep.cache.get(key)) is None:
+        keep.cache.put(key, (drift := new_drift(model, keep, batches, group)).state_dict())
+    else:
+        (drift := new_drift(model, keep, None, group)).load_state_dict(state)
+    return drift
 
 
 def pace(drift: Drift, batch_size: int, processes: Processes) -> float:
@@ -72,8 +85,8 @@ def pace(drift: Drift, batch_size: int, processes: Processes) -> float:
     sizes = processes.gather((drift.examples, drift.predictions))
     examples, predictions = map(sum, zip(*sizes, strict=True))
     if predictions < _FEW_PREDICTIONS * examples:
-        return max(batch_size / 2, 4)
-    return max(batch_size / 4, 1)
+        return max(batch_size / 2, 2)
+    return max(batch_size / 8, 0.5)
 
 
 def require_precision(

@@ -26,5 +26,5 @@ def budget_values(stored: Mapping[str, Any], *, distils: bool) -> Mapping[str, A
         "quadratic": old["quadratic"],
         "history": clock["history"],
     }
-    controller = {"ratio": 0.0 if integral is None else 1.0, "integral": integral}
+    controller = {"ratio": 0.0 if integral is None else 1.0, "integral": integral, "age": 2.0}
     return {"controller": controller, "progress": progress, "pace": stored["pace"]}

@@ -213,6 +213,11 @@ def _hash(example: Batch) -> bytes:
     """Of its values without padding."""
     if isinstance(example, Mapping):
         example = [_unpadded(example, key) for key in sorted(example, key=str)]
+    return content_digest(example)
+
+
+def content_digest(example: Batch) -> bytes:
+    """Of the tensors, numbers and strings in it."""
     digest = hashlib.blake2b(digest_size=16)
     for tensor in tensors(example):
         for part in tensor.unbind() if tensor.is_nested else [tensor.to_dense()]:
