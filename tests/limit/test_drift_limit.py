@@ -86,6 +86,23 @@ def test_feedback_learns_more_than_pulling_a_free_run_back(monkeypatch):
         assert steered < final_loss() - 0.1
 
 
+def test_a_long_pull_back_spares_the_new_task_if_it_was_shown_some():
+    # The new task uses an input that is nearly zero on the old data.
+    scales = torch.tensor([1, 1, 1, 0.05, 0.05, 0.05])
+    inputs = points(256, 0.0, 7) * scales.flip(0)
+    new, fresh = (inputs, inputs[:, 3:].argmax(1)), points(4000, 0.0, 99) * scales
+
+    def final_loss(**options):
+        limit = limpet.DriftLimit(model := network(), [b * scales for b in kept()], **options)
+        train(model, None, 60, new)
+        with pytest.warns(errors.PulledBackWarning):
+            limit.finish()
+        assert divergences(network()(fresh), model(fresh)).mean() < 1.15 * LIMIT
+        return train(model, None, 0, new)
+
+    assert final_loss(new=[new]) < final_loss() - 0.05
+
+
 def test_a_loose_limit_equals_plain_training_and_is_seldom_measured():
     limit = limpet.DriftLimit(model := network(), {"old": kept()}, 100.0)
     train(model, limit, 100)

@@ -48,6 +48,8 @@ class Run:
     steps: int | None
     batch_size: int | None
     tokens: int | None = None
+    new: list[Any] | None = None
+    """A few batches of the new task."""
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -203,6 +205,7 @@ class Protection:
                 run.model,
                 {},
                 self.max_drift,
+                new=run.new,
                 penalty=self.penalty,
                 group=run.group,
                 steps=run.steps,

@@ -51,6 +51,16 @@ class Anchor:
         found = ((local(weights[n]), value) for n, value in self._values.items() if n in weights)
         return [(weight, value) for weight, value in found if _fits(value, weight)]
 
+    def origins(self) -> list[tuple[Tensor, Tensor]]:
+        """As `pairs`, for a projection. A LoRA that began at zero is undone by its lower factor."""
+        weights, values = _weights(self._model), dict(self._values)
+        for name in [name for name in values if ".lora_B." in name and not values[name].any()]:
+            if (lower := name.replace(".lora_B.", ".lora_A.")) in values:
+                values[lower] = torch.zeros_like(values[lower])
+                del values[name]
+        found = ((weights[name], value) for name, value in values.items() if name in weights)
+        return [(weight, value) for weight, value in found if weight.shape == value.shape]
+
     def is_present(self) -> bool:
         """Whether the model has these weights now, in every process that holds a part of it."""
         same = all(w.shape == v.shape and w.detach().cpu().equal(v) for w, v in self.pairs())

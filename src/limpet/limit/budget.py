@@ -181,7 +181,7 @@ class Budget:
         raises `OverLimitError` and leaves the weights as they were.
         """
         anchors = [] if self.penalty is None else anchor_values(self.penalty)
-        reports, _ = pull_back({"": self}, anchors, margin=False)
+        reports, _ = pull_back({"": self}, anchors)
         self.record(reports[""].drift)
         return reports[""].drift
 

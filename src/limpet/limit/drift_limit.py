@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from limpet.data.batches import Batch
-from limpet.distributed.fsdp import local, processes_of, sharded_parameters
+from limpet.distributed.fsdp import is_sharded, local, processes_of, sharded_parameters
 from limpet.distributed.processes import Processes
 from limpet.distributed.replicas import average_gradients, broadcast_weights
 from limpet.drift import Report
@@ -21,6 +21,7 @@ from limpet.limit.budget import Budget
 from limpet.limit.keep import Keep, as_kinds
 from limpet.limit.kind import Kind, new_drift, pace, recorded, require_precision
 from limpet.limit.notes import cost_notes
+from limpet.limit.projection import Projection
 from limpet.limit.pull_back import pull_back
 from limpet.penalty import Penalty
 from limpet.support.arguments import check_count, check_number
@@ -46,7 +47,8 @@ class DriftLimit:
         model: Any module. Create the limit before the first step.
         keep: Batches or a `Keep` for each kind, by name. Up to 4,096 examples of each are used.
         max_drift: In nats a prediction, for the kinds that have no limit of their own.
-        new: Some batches of the new task, to tell the size of a step from.
+        new: Batches of the new task. The first few let `finish` spare that task, if it has to move
+            the weights far back.
         penalty: A `Penalty` to keep the limit with, in place of distillation. If it holds no
             task yet, it is consolidated on the kinds.
         group: A process group. Every process makes every call, and the first one's examples are
@@ -91,8 +93,9 @@ class DriftLimit:
             raise BadTypeError(f"`penalty` must be a limpet.Penalty, but got {penalty!r}.")
         self.model, self.penalty = model, penalty
         self.max_drift = check_number("max_drift", max_drift, zero=False)
-        if batch_size is None and isinstance(new, list | tuple) and new:
-            batch_size = sampling.examples_in(new[0])
+        self._new = sampling.first_batches(new)
+        if batch_size is None and self._new:
+            batch_size = sampling.examples_in(self._new[0])
         self._batch_size = None if batch_size is None else check_count("batch_size", batch_size)
         device = next(model.parameters()).device.type
         if autocast is None and torch.is_autocast_enabled(device):
@@ -180,8 +183,13 @@ class DriftLimit:
         if self._finished is None or not all(processes.gather(is_known)):
             _LOG.info("Measuring the drift")
             with self._mixed_precision():
+                projects = all(processes.gather(bool(self._new) and not is_sharded(self.model)))
                 reports, note = pull_back(
-                    self.budgets, self._anchor.pairs(), margin=True, tolerated=_SMALL_MOVE
+                    self.budgets,
+                    self._anchor.pairs(),
+                    projection=self._projection if projects else None,
+                    margin=True,
+                    tolerated=_SMALL_MOVE,
                 )
             for name, report in reports.items():
                 self._kinds[name].budget.record(report.drift)
@@ -269,6 +277,18 @@ class DriftLimit:
         self._anchor, self._finished = anchor, None
         self._set_strength()
         self._freeze()
+
+    def _projection(self) -> Projection:
+        old = {
+            name: replace(
+                kind.keep,
+                examples=kind.split.train if kind.split else kind.budget.drift.batches,
+                max_drift=kind.budget.limit,
+            )
+            for name, kind in self._kinds.items()
+        }
+        new = Keep(self._new, forward=next(reversed(old.values())).forward)
+        return Projection(self.model, self._anchor.origins(), new, old)
 
     def _limit_of(self, keep: Keep) -> float:
         return keep.max_drift or self.max_drift

@@ -3,24 +3,25 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-import limpet
-from limpet.data.batches import Batch, take
+from limpet.data.batches import Batch
 from limpet.distributed.fsdp import processes_of
 from limpet.distributed.processes import Processes
 from limpet.drift import Drift
 from limpet.errors import BadValueError
 from limpet.limit.anchor import Anchor
 from limpet.limit.budget import Budget
+from limpet.limit.caching import cached_drift
 from limpet.limit.controller import TARGET
 from limpet.limit.keep import Keep
-from limpet.limit.sampling import Split, content_digest
+from limpet.limit.sampling import Split
 from limpet.weights.base_model import adapters_off
-from limpet.weights.digest import model_digest, runs_as_base
+from limpet.weights.digest import model_digest
 
 _FEW_PREDICTIONS = 4
 
@@ -43,11 +44,10 @@ def recorded(
     processes = processes_of(model, group)
     held_out = split.held_out[processes.rank :: processes.size]
     train = split.train[processes.rank :: processes.size] or split.train
+    digest = cache(partial(model_digest, model))
     with reference_model(model, keep):
-        caches = keep.cache is not None and not keep.private and processes.size == 1
-        key = model_digest(model) if caches and runs_as_base(model) else None
-        drift = _cached_drift(model, keep, held_out, group, key)
-        return drift, _cached_drift(model, keep, train, None, key) if distils else None
+        drift = cached_drift(model, keep, held_out, digest, group)
+        return drift, cached_drift(model, keep, train, digest) if distils else None
 
 
 def reference_model(model: nn.Module, keep: Keep) -> Any:
@@ -63,21 +63,6 @@ def new_drift(model: nn.Module, keep: Keep, batches: list[Batch] | None, group: 
         whole_batches=keep.whole_batches,
         group=group,
     )
-
-
-def _cached_drift(
-    model: nn.Module, keep: Keep, batches: list[Batch], group: Any, model_key: str | None
-) -> Drift:
-    if keep.cache is None or model_key is None:
-        return new_drift(model, keep, batches, group)
-    # One example's predictions show what no weight does: autocast, kernels and limpet's version.
-    probe = new_drift(model, keep, [take(batches[0], slice(1))], None).state_dict()
-    key = content_digest([model_key, limpet.__version__, probe, batches]).hex()
-    if (state := keep.cache.get(key)) is None:
-        keep.cache.put(key, (drift := new_drift(model, keep, batches, group)).state_dict())
-    else:
-        (drift := new_drift(model, keep, None, group)).load_state_dict(state)
-    return drift
 
 
 def pace(drift: Drift, batch_size: int, processes: Processes) -> float:

@@ -22,11 +22,12 @@ def cost_notes(
     name = max(costs, key=costs.__getitem__, default=None)
     if name is None or costs[name] < _NOTICEABLE:
         return []
-    examples, looser = "" if name in own else "examples, ", 4 * budgets[name].limit
+    examples, file = ("", "") if name in own else ("examples, ", "FILE")
+    looser = f"{4 * budgets[name].limit:g}"
     return [
-        f"The limit on {name!r} held the new task back most. To learn more at the price of more "
-        f'drift there, pass `keep={{"{name}": limpet.Keep({examples}max_drift={looser:g})}}`, or '
-        "raise `max_drift` for all kinds."
+        f"The limit on {name!r} held the new task back most. To learn more and drift more there, "
+        f'pass `keep={{"{name}": limpet.Keep({examples}max_drift={looser})}}` or, to a command, '
+        f"`--keep '{name}={file}@{looser}'`."
     ]
 
 

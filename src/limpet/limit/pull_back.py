@@ -2,8 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import torch
@@ -15,6 +16,7 @@ from limpet.distributed.replicas import average_gradients, broadcast_weights
 from limpet.drift import KindReport
 from limpet.errors import NotFiniteError, OverLimitError, PulledBackWarning
 from limpet.limit.anchor import editing, leading_part
+from limpet.limit.projection import Projection
 from limpet.support.precision import widen
 from limpet.weights.statistics import layers_with_statistics
 
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 
 _AIM, _CLOSE_ENOUGH = 0.97, 0.9
 _TRIES = 10
+_WORTH_PROJECTING = 1.5  # times the limit
 _LARGEST_MARGIN = 1 / 3
 _ROUNDS, _STEPS_A_ROUND = 16, 4
 
@@ -32,20 +35,30 @@ Anchors = Sequence[tuple[Tensor, Tensor]]
 
 
 def pull_back(
-    budgets: Mapping[str, "Budget"], anchors: Anchors, *, margin: bool, tolerated: float = 0.0
+    budgets: Mapping[str, "Budget"],
+    anchors: Anchors,
+    *,
+    projection: Callable[[], Projection] | None = None,
+    margin: bool = False,
+    tolerated: float = 0.0,
 ) -> tuple[Reports, str | None]:
     """Each kind's report once all are within their limits, and what was done to get there.
 
-    The weights are interpolated towards the anchors. Where those are over a limit too, as with a
-    new class, steps of distillation find a point to interpolate towards. With `margin`, the drift
-    stays a standard error under the limit. A move of more than `tolerated` of the way warns.
+    The weights are interpolated towards the anchors or, for a long move, follow the `projection`,
+    which spares the new task. Where the anchors are over a limit too, as with a new class, steps
+    of distillation find a point to interpolate towards. With `margin`, the drift stays a standard
+    error under the limit. A move of more than `tolerated` of the way warns.
     """
     kinds = _Kinds(budgets, margin)
     reached = kinds.measure()
     if (excess := kinds.excess(reached)) <= 1:
         return reached, None
     worst = max(reached, key=lambda name: kinds.excess({name: reached[name]}))
-    line, towards = _Line(kinds, anchors), "back to where they began"
+    line: _Path
+    if projection is not None and excess > _WORTH_PROJECTING:
+        line, towards = _Projected(kinds, projection()), "back to where they began, by projection"
+    else:
+        line, towards = _Line(kinds, anchors), "back to where they began"
     with line.undone_by_error():
         share, reports = _search(line, excess)
     if kinds.excess(reports) > 1:
@@ -93,19 +106,14 @@ class _Kinds:
         return max(map(ratio, reports), default=math.inf)
 
 
-class _Line:
-    """From the anchors, at 0, to the present weights, at 1."""
+class _Path(ABC):
+    """From weights that may be within the limits, at 0, to the present ones, at 1."""
 
-    def __init__(self, kinds: _Kinds, anchors: Anchors) -> None:
-        self.kinds = kinds
-        self._ends = [(leading_part(weights, anchor), anchor) for weights, anchor in anchors]
-        self._trained = [weights.to("cpu", copy=True) for weights, _ in self._ends]
+    kinds: _Kinds
 
     def move_to(self, share: float) -> None:
         with editing(self.kinds.model):
-            for (weights, anchor), trained in zip(self._ends, self._trained, strict=True):
-                end = widen(trained.to(weights.device))
-                weights.copy_(end if share == 1 else anchor.to(end).lerp(end, share))
+            self._set(share)
         broadcast_weights(self.kinds.model, self.kinds.processes)
         update_partitions(self.kinds.model)
 
@@ -114,12 +122,35 @@ class _Line:
         try:
             yield
         except BaseException:
-            with suppress(Exception):  # the other processes may be gone, after the copy is made
-                self.move_to(1)
+            with editing(self.kinds.model):  # alone, for the other processes may be gone
+                self._set(1)
             raise
 
+    @abstractmethod
+    def _set(self, share: float) -> None: ...
 
-def _search(line: _Line, excess: float) -> tuple[float, Reports]:
+
+class _Line(_Path):
+    def __init__(self, kinds: _Kinds, anchors: Anchors) -> None:
+        self.kinds = kinds
+        self._ends = [(leading_part(weights, anchor), anchor) for weights, anchor in anchors]
+        self._trained = [weights.to("cpu", copy=True) for weights, _ in self._ends]
+
+    def _set(self, share: float) -> None:
+        for (weights, anchor), trained in zip(self._ends, self._trained, strict=True):
+            end = widen(trained.to(weights.device))
+            weights.copy_(end if share == 1 else anchor.to(end).lerp(end, share))
+
+
+class _Projected(_Path):
+    def __init__(self, kinds: _Kinds, projection: Projection) -> None:
+        self.kinds, self._projection = kinds, projection
+
+    def _set(self, share: float) -> None:
+        self._projection.move_to(1 - share)
+
+
+def _search(line: _Path, excess: float) -> tuple[float, Reports]:
     """The share of the change that is kept, and the reports there: within the limits, or at 0.
 
     The drift's root is nearly linear in the share, so the first guess is usually the last.
@@ -181,7 +212,7 @@ def _descent(kinds: _Kinds, reached: KindReport, name: str) -> _Line:
         "`limpet.freeze_statistics(model)`."
         if layers_with_statistics(kinds.model)
         else "A weight that the limit does not hold has changed, or the model began over the "
-        "limit. Change weights only by training, or raise the limit."
+        "limit. Change weights only by training, or raise `max_drift`."
     )
     raise OverLimitError(
         f"The drift is {_described(reached, name)}, and moving the weights back does not bring it "

@@ -5,6 +5,7 @@ import random
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +31,7 @@ _HELD_OUT_SHARE = 4
 _HELD_OUT_EXAMPLES = 1024
 _HELD_OUT_TEXTS, _HELD_OUT_TOKENS = 64, 8192
 _ENOUGH_BATCHES = 8
+_NEW_BATCHES = 12
 _CPU = torch.device("cpu")
 
 
@@ -71,6 +73,15 @@ def split(model: nn.Module, name: str, keep: Keep) -> Split:
         )
     digest = keep.digest or hashlib.sha256(b"".join(sorted(seen))).hexdigest()
     return Split(_enough([b for b, _ in train], 8), [b for b, _ in held_out], digest)
+
+
+def first_batches(batches: Iterable[Batch] | None) -> list[Batch]:
+    """Copies of a few. An iterator is left alone, for the training loop may need all of it."""
+    if batches is None or isinstance(batches, Iterator):
+        return []
+    with _seeded():
+        first = islice(_shuffled(batches, random.Random(0)) or batches, _NEW_BATCHES)
+        return [to_device(batch, _CPU, copy=True, widened=False) for batch in first]
 
 
 def examples_in(batch: Batch) -> int:
@@ -213,11 +224,6 @@ def _hash(example: Batch) -> bytes:
     """Of its values without padding."""
     if isinstance(example, Mapping):
         example = [_unpadded(example, key) for key in sorted(example, key=str)]
-    return content_digest(example)
-
-
-def content_digest(example: Batch) -> bytes:
-    """Of the tensors, numbers and strings in it."""
     digest = hashlib.blake2b(digest_size=16)
     for tensor in tensors(example):
         for part in tensor.unbind() if tensor.is_nested else [tensor.to_dense()]:

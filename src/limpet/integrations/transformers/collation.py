@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -50,6 +51,16 @@ def training_length(trainer: Any) -> int | None:
     ]
     mean = round(sum(lengths) / max(1, len(lengths)))
     return mean or getattr(trainer.args, "max_completion_length", None)
+
+
+def training_texts(trainer: Any, model: nn.Module) -> list[Any]:
+    """A few batches of a causal language model's training rows, if those are plain tokens."""
+    rows = _training_rows(trainer, _ROWS_FOR_A_LENGTH)
+    is_tokens = all("input_ids" in row and not features.holds_media(row) for row in rows)
+    with suppress(LimpetError):  # they serve only the last pull-back, which can do without
+        if is_tokens and models.is_causal(model):
+            return [_encoded(trainer, model, part) for part in _in_parts(rows, 4)]
+    return []
 
 
 def old_rows(trainer: Any, dataset: Any) -> Any:

@@ -226,6 +226,7 @@ class PenaltyTrainer(Trainer):
             steps=steps if steps > 0 else None,
             batch_size=args.train_batch_size * args.gradient_accumulation_steps,
             tokens=collation.training_length(self),
+            new=collation.training_texts(self, model),
         )
 
     def _save_interrupted(self) -> Path:
