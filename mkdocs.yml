@@ -48,6 +48,7 @@ nav:
       - A sequence of tasks: tutorial-tasks.md
   - Guides:
       - recipes.md
+      - commands.md
       - trainers.md
       - other-models.md
       - own-loop.md

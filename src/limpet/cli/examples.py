@@ -5,28 +5,25 @@ import json
 import random
 import sqlite3
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
 
 from limpet import Keep
 from limpet.cli.job import log
 from limpet.cli.model_options import KeptFile
-from limpet.errors import BadValueError, FileError
-from limpet.text.encoding import encode
+from limpet.errors import ArgumentError, BadValueError, FileError
+from limpet.text.chats import IGNORED
+from limpet.text.encoding import Example, batched, encode
 from limpet.text.files import Row, read_rows
 from limpet.text.rows import has_answer
 
 HELD_OUT = 64  # or a tenth of the distinct examples, if that is less
-KEPT = 2048  # examples that are drawn from a file of --keep
-_IGNORED = -100
-
-Tokens = dict[str, list[int]]
+KEPT = 1024  # examples that are drawn from a file of --keep
 
 
 class Shuffled:
@@ -69,8 +66,8 @@ class Shuffled:
 
 @dataclass(frozen=True)
 class Examples:
-    train: Shuffled  # of `Tokens`
-    held_out: list[Tokens]  # none of which is among `train`
+    train: Shuffled  # of `Example`
+    held_out: list[Example]  # none of which is among `train`
     digest: str
 
 
@@ -101,7 +98,7 @@ class Sample:
             pieces = _pieces(whole, max_length, tokenizer.bos_token_id)
             count = examples.seen
             for piece in pieces if "text" in row.example else islice(pieces, 1):
-                if set(piece["labels"][1:]) - {_IGNORED}:
+                if set(piece["labels"][1:]) - {IGNORED}:
                     examples.add(piece)
             lost += examples.seen == count
         if not examples:
@@ -119,7 +116,7 @@ class Sample:
     def split(self, tokenizer: Any, max_length: int) -> Examples:
         """The tokenised examples, with some held out."""
         examples = self.tokenised(tokenizer, max_length)
-        distinct: dict[tuple[int, ...], Tokens] = {}
+        distinct: dict[tuple[int, ...], Example] = {}
         for example in examples:
             distinct.setdefault(tuple(example["input_ids"]), example)
             if len(distinct) == 10 * HELD_OUT:
@@ -138,16 +135,16 @@ class Sample:
         return Examples(train, list(held_out.values()), digest.hexdigest())
 
 
-def _encoded(row: Row, tokenizer: Any) -> Tokens:
+def _encoded(row: Row, tokenizer: Any) -> Example:
     try:
         tokens = encode(tokenizer, row.example, max_length=None)
-    except ValueError as error:
+    except ArgumentError as error:
         raise BadValueError(f"{row.place}: {error}") from error
     goes_on = row.continued and tokens["input_ids"][-1] == tokenizer.eos_token_id
     return {key: tokens[key][: -1 if goes_on else None] for key in ("input_ids", "labels")}
 
 
-def _pieces(whole: Tokens, length: int, bos: int | None) -> Iterator[Tokens]:
+def _pieces(whole: Example, length: int, bos: int | None) -> Iterator[Example]:
     """Each begins with the start token if the whole does, for some models fail without it."""
     head = int(whole["input_ids"][:1] == [bos])
     for start in range(head, len(whole["input_ids"]), length - head):
@@ -164,21 +161,8 @@ def kept(files: list[KeptFile], tokenizer: Any, max_length: int, seed: int) -> d
     return kinds
 
 
-def collate(rows: Sequence[Tokens], pad: int) -> dict[str, torch.Tensor]:
-    def padded(values: list[list[int]], filler: int) -> torch.Tensor:
-        return pad_sequence([torch.tensor(value) for value in values], True, filler)
-
-    return {
-        "input_ids": padded([row["input_ids"] for row in rows], pad),
-        "attention_mask": padded([[1] * len(row["input_ids"]) for row in rows], 0),
-        "labels": padded([row["labels"] for row in rows], _IGNORED),
-    }
-
-
 def batches(rows: Any, tokenizer: Any, size: int = 4) -> list[dict[str, torch.Tensor]]:
-    rows = list(rows)
-    pad = tokenizer.pad_token_id or 0
-    return [collate(rows[start : start + size], pad) for start in range(0, len(rows), size)]
+    return batched(list(rows), tokenizer.eos_token_id or 0, size)
 
 
 @torch.no_grad()
@@ -187,7 +171,7 @@ def mean_loss(model: Any, held_out: list[dict[str, torch.Tensor]]) -> float:
     model.eval()
     total = count = 0.0
     for batch in held_out:
-        labelled = (batch["labels"][:, 1:] != _IGNORED).sum().item()
+        labelled = (batch["labels"][:, 1:] != IGNORED).sum().item()
         loss = model(**{key: value.to(model.device) for key, value in batch.items()}).loss
         total, count = total + labelled * loss.item(), count + labelled
     return total / count

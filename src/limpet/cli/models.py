@@ -16,6 +16,7 @@ from transformers.utils import cached_file
 
 from limpet import Keep
 from limpet.cli.job import log, require
+from limpet.comparison.architectures import require_comparable
 from limpet.errors import (
     BadValueError,
     LimpetError,
@@ -34,7 +35,8 @@ _NO_BASE = "{} does not name its base model. Give that with --base."
 class Placement:
     device: torch.device
     dtype: torch.dtype
-    four_bit: bool = False
+    four_bit: bool
+    dtype_is_auto: bool
 
 
 def placement(device: str, dtype: str, four_bit: bool = False) -> Placement:
@@ -50,12 +52,15 @@ def placement(device: str, dtype: str, four_bit: bool = False) -> Placement:
         torch.ones(1, device=chosen).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise BadValueError(f"The device {device!r} can't be used: {_cause(error)}") from error
-    if dtype == "auto":
+    if is_auto := dtype == "auto":
         dtype = "bfloat16" if _is_fast_in_bfloat16(chosen) else "float32"
-    return Placement(chosen, getattr(torch, dtype), four_bit)
+    return Placement(chosen, getattr(torch, dtype), four_bit, is_auto)
 
 
 def _is_fast_in_bfloat16(device: torch.device) -> bool:
+    if device.type == "cpu":  # older versions of torch do not tell
+        abilities = getattr(torch.cpu, "get_capabilities", dict)()
+        return bool(abilities.get("avx512_bf16") or abilities.get("amx_bf16"))
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
@@ -67,6 +72,7 @@ class Source:
     base: str | None  # likewise
     adapter: Any  # PEFT's config, or None for a whole model
     tokenizer: Any
+    added_tokens: bool = False
 
     @property
     def whole(self) -> str:
@@ -117,30 +123,29 @@ def find(name: str, base: str | None = None) -> Source:
             f"{name} has another tokenizer than its base {base}, so their predictions cannot be "
             "compared. Give the model that it was tuned from with --base."
         )
-    return Source(name, base, adapter, tokenizer)
+    return Source(name, base, adapter, tokenizer, len(tokenizer) > len(of_base))
 
 
 def load(source: Source, place: Placement, *, trainable: bool = False) -> Any:
     """A whole model, or one copy of the base with the adapter on it."""
-    model = load_whole(source.whole, place)
+    model = load_whole(source.whole, _without_rounding(source, place))
     return add_adapter(model, source, trainable=trainable) if source.adapter else model
+
+
+def _without_rounding(source: Source, place: Placement) -> Placement:
+    """A whole model may differ from its base by less than bfloat16 would round away."""
+    is_whole_and_tuned = source.base and not source.adapter
+    if place.dtype_is_auto and is_whole_and_tuned and _config(source.name).dtype != place.dtype:
+        return replace(place, dtype=torch.float32)
+    return place
 
 
 def load_base(source: Source, tuned: Any, place: Placement) -> Any:
     """The base of a whole model. An adapter gives None: its base is under it."""
     if source.adapter:
         return None
-    base = load_whole(source.require_base(), place)
-    sizes = [
-        [getattr(model.config.get_text_config(), key, None) for model in (tuned, base)]
-        for key in ("vocab_size", "hidden_size", "num_hidden_layers")
-    ]
-    if any(mine != theirs for mine, theirs in sizes):
-        raise MismatchError(
-            f"{source.name} has another architecture than its base {source.base}: their "
-            f"vocabularies, widths and depths are {sizes}. Give the model that it was tuned from "
-            "with --base."
-        )
+    base = load_whole(source.require_base(), _without_rounding(source, place))
+    require_comparable(base, tuned)
     return base
 
 
@@ -179,6 +184,8 @@ def add_adapter(
             "adapter_model.bin: save the adapter again with PEFT's `save_pretrained`."
         )
     folder = str(Path(weights).parent)
+    if source.added_tokens and len(source.tokenizer) > len(model.get_input_embeddings().weight):
+        model.resize_token_embeddings(len(source.tokenizer))
     misfit = (
         f"The adapter {source.name} does not fit the architecture of {source.base}. Give the model "
         "that it was tuned from with --base."

@@ -36,7 +36,7 @@ class Output:
 
     @contextmanager
     def claimed(self, inputs: Sequence[str | None], *, resume: bool) -> Iterator[None]:
-        """Locks the folder. After an error it is as it was found, unless it has a checkpoint."""
+        """Locks the folder. An error leaves it as it was found, unless it has trained weights."""
         self._require_free(inputs)
         existed = self.folder.exists()
         self.work.mkdir(parents=True, exist_ok=True)
@@ -57,7 +57,7 @@ class Output:
             try:
                 yield
             except BaseException:
-                if not self.last_checkpoint():
+                if not any(self.checkpoints.glob("*")):
                     shutil.rmtree(self.work, ignore_errors=True)
                     (self.folder / LOG_FILE).unlink(missing_ok=True)
                     if not existed and not any(self.folder.iterdir()):

@@ -19,6 +19,7 @@ from limpet.cli.model_options import KeptFile
 from limpet.errors import BadValueError, MismatchError
 from limpet.integrations.transformers import PenaltyTrainer
 from limpet.support.writing import write_atomically
+from limpet.text.encoding import Example, pad
 
 _LEAST_STEPS, _MOST_EPOCHS = 60, 5
 _LORA_RANK, _LORA_ALPHA = 8, 16  # with a fixed alpha, one learning rate suits every rank
@@ -63,6 +64,8 @@ def fine_tune(
 
     transformers.set_seed(settings.seed)
     model = _trainable_model(source, place, settings)
+    if model.num_parameters() > 2e9:
+        model.gradient_checkpointing_enable()
     held_out = examples.batches(data.held_out, tokenizer, settings.batch_size)
     before = examples.mean_loss(model, held_out)
 
@@ -71,7 +74,7 @@ def fine_tune(
     trainer = PenaltyTrainer(
         model,
         _arguments(job, model, place, settings, steps),
-        data_collator=partial(examples.collate, pad=tokenizer.pad_token_id or 0),
+        data_collator=partial(pad, padding=tokenizer.eos_token_id or 0),
         train_dataset=_Epochs(data.train, steps * batch),
         processing_class=tokenizer,
         callbacks=[_Progress(job)],
@@ -145,22 +148,11 @@ def _arguments(
     # Adam's step should shrink as 1 / width. This gives the usual 2e-4 and 2e-5 at 4,096.
     width = model.config.get_text_config().hidden_size
     rate = (1e-4 if settings.full else 1e-3) * min(1, 768 / width)
-
-    class OnOneDevice(transformers.TrainingArguments):
-        """The trainer would take the first GPU, and spread batches over all the others."""
-
-        @property
-        def device(self) -> torch.device:
-            return place.device if super().device.type != "cpu" else super().device
-
-        @property
-        def n_gpu(self) -> int:
-            return min(super().n_gpu, 1)
-
     if place.device.type != "cpu":
         os.environ["ACCELERATE_TORCH_DEVICE"] = str(place.device)
-    return OnOneDevice(
+    return _OnOneDevice(
         str(job.output.checkpoints),
+        chosen_device=str(place.device),
         max_steps=steps,
         learning_rate=settings.learning_rate or rate,
         warmup_steps=min(math.ceil(steps / 15), steps - 1, 100),
@@ -170,7 +162,6 @@ def _arguments(
         use_cpu=place.device.type == "cpu",
         bf16=settings.full and place.dtype == torch.bfloat16,
         fp16=place.dtype == torch.float16 and place.device.type != "cpu",
-        gradient_checkpointing=model.num_parameters() > 2e9,
         remove_unused_columns=False,
         dataloader_pin_memory=False,
         logging_steps=min(math.ceil(steps / 20), 10),
@@ -181,7 +172,23 @@ def _arguments(
     )
 
 
-class _Epochs(torch.utils.data.Dataset[examples.Tokens]):
+@dataclass
+class _OnOneDevice(transformers.TrainingArguments):
+    """The trainer would take the first GPU, and spread batches over all the others."""
+
+    chosen_device: str = "cpu"
+
+    @property
+    def device(self) -> torch.device:
+        found = super().device  # which also starts the process group
+        return found if self.use_cpu else torch.device(self.chosen_device)
+
+    @property
+    def n_gpu(self) -> int:
+        return min(super().n_gpu, 1)
+
+
+class _Epochs(torch.utils.data.Dataset[Example]):
     """The examples, pass after pass, in orders that take no memory as a random sampler's does."""
 
     def __init__(self, train: examples.Shuffled, length: int) -> None:
@@ -190,7 +197,7 @@ class _Epochs(torch.utils.data.Dataset[examples.Tokens]):
     def __len__(self) -> int:
         return self._length
 
-    def __getitem__(self, index: int) -> examples.Tokens:
+    def __getitem__(self, index: int) -> Example:
         if index >= self._length:
             raise IndexError(index)
         count = len(self._train)
