@@ -25,7 +25,7 @@ class Settings:
         object.__setattr__(self, "decay", check_number("decay", self.decay, most=1))
         if self.estimator.meaning().get("merge") and self.anchors == "each":
             raise BadValueError(
-                'With merge=True there is one term and one anchor, so anchors="each" cannot apply. '
+                'With merge=True there is a single anchor, so anchors="each" cannot apply. '
                 'Use anchors="latest", or merge=False.'
             )
         if self.adapters is not None and not callable(self.adapters):
