@@ -82,9 +82,11 @@ def train(setting: Setting, way: dict, folder: Path) -> dict:
         model = peft.get_peft_model(model, peft.LoraConfig(**LORA))
     kind, options, clock = transformers.Trainer, {}, Clock()
     if "max_drift" in way:
-        from limpet.integrations.transformers import PenaltyTrainer
+        from curvature import trainer_for
 
-        kind, options = PenaltyTrainer, {"max_drift": way["max_drift"]}
+        stored = folder.parent / f"{setting.model}-penalty.safetensors"
+        kind, options = trainer_for(way, model, setting.corpora.tokenizer, stored)
+        options["max_drift"] = way["max_drift"]
     with tempfile.TemporaryDirectory() as scratch:
         arguments = transformers.TrainingArguments(
             scratch,
@@ -164,4 +166,4 @@ def intruder(setting: Setting, model, kept: float) -> dict:
 # Each changes the adapter that the rest of the way has trained, and returns more of the record.
 AFTERWARDS = {"scale": scale, "intruder": intruder}
 # A tag changes nothing, and tells runs of different versions of the code apart.
-NAMES = ("rate", "mix", "corda", "max_drift", *AFTERWARDS, "tag")
+NAMES = ("rate", "mix", "corda", "max_drift", "through", "penalty", *AFTERWARDS, "tag")

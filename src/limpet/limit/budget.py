@@ -200,7 +200,9 @@ class Budget:
     def load_state_dict(self, state: Mapping[str, Any], *, drifts: bool = True) -> None:
         """Go on from a `state_dict`, with its strength and pace. The limit stays this budget's."""
         with headers.reading("Budget", state) as stored:
-            values = migration.budget_values(stored, distils=self.penalty is None)
+            values = migration.budget_values(
+                stored, self._controller, self._limit, distils=self.penalty is None
+            )
             controller = Controller(**values["controller"])
             progress, pace = _Progress(**values["progress"]), float(values["pace"])
             progress.history = [Measurement(*entry) for entry in progress.history]
@@ -247,7 +249,7 @@ class Budget:
             return min(math.ceil(self._progress.measured_at / 2), _MOST_STEPS_BETWEEN)
         if self.teacher is not None and self._measures_on_teacher:
             return _MOST_STEPS_BETWEEN
-        return self._controller.response / 2 / min(max(self._controller.ratio, 1 / SPAN), 2)
+        return self._controller.response / 2 / min(max(self._controller.ratio, 1), 2)
 
     def _update(self, drift: float) -> None:
         progress, controller = self._progress, self._controller

@@ -2,22 +2,27 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
-from limpet.limit.controller import FIRST, RANGE
+from limpet.limit.controller import Controller
 
 _FIRST_MULTIPLIER, _IDLE, _DISTILLED_SHARE = 0.5, -6.0, 0.25
 
 
-def budget_values(stored: Mapping[str, Any], *, distils: bool) -> Mapping[str, Any]:
+def budget_values(
+    stored: Mapping[str, Any], fresh: Controller, limit: float, *, distils: bool
+) -> Mapping[str, Any]:
     """Today's header, with the stored strength or, without a penalty, distillation's weight."""
     if "steering" not in stored:
         return stored
     old, clock = stored["steering"], stored["clock"]
-    integral = None
+    controller = Controller(fresh.response)
     if old["engaged"] and old["level"] > _IDLE:
-        first = _FIRST_MULTIPLIER * (_DISTILLED_SHARE if distils else 1)
-        integral = min(old["level"] + math.log(first / FIRST), RANGE)
+        controller = Controller(fresh.response, ratio=math.exp(old["error"]), integral=0.0, age=2.0)
+        wanted = _FIRST_MULTIPLIER / math.sqrt(limit) * math.exp(old["level"])
+        wanted *= _DISTILLED_SHARE if distils else 1
+        controller.integral = math.log(wanted / controller.multiplier(limit))
     progress = {
         "steps": clock["steps"],
         "measured_at": clock["last"],
@@ -26,5 +31,4 @@ def budget_values(stored: Mapping[str, Any], *, distils: bool) -> Mapping[str, A
         "quadratic": old["quadratic"],
         "history": clock["history"],
     }
-    controller = {"ratio": 0.0 if integral is None else 1.0, "integral": integral, "age": 2.0}
-    return {"controller": controller, "progress": progress, "pace": stored["pace"]}
+    return {"controller": asdict(controller), "progress": progress, "pace": stored["pace"]}
