@@ -111,7 +111,8 @@ def test_finetune_gives_an_adapter_that_plain_peft_loads(tmp_path):
 @pytest.mark.parametrize("name", ["finetune", "repair"])
 def test_a_4bit_base(command, base, adapter, data, tmp_path, name):  # noqa: F811
     given = (base, "--steps", 12, "--learning-rate", 0.01) if name == "finetune" else (adapter,)
-    assert command(name, *given, data, "--out", tmp_path, "--load-in-4bit")[0] == 0
+    status, _, err = command(name, *given, data, "--out", tmp_path, "--load-in-4bit")
+    assert status == 0, err
     assert command("compare", tmp_path, "--load-in-4bit", "--max-drift", 0.05)[0] == 0
     assert answer_loss(tmp_path) < answer_loss(base)
 
