@@ -17,6 +17,7 @@ from limpet import Keep
 from limpet.cli.job import log
 from limpet.cli.model_options import KeptFile
 from limpet.errors import ArgumentError, BadValueError, FileError
+from limpet.support.modes import evaluating
 from limpet.text.chats import IGNORED
 from limpet.text.encoding import Example, batched, encode
 from limpet.text.files import Row, read_rows
@@ -168,10 +169,10 @@ def batches(rows: Any, tokenizer: Any, size: int = 4) -> list[dict[str, torch.Te
 @torch.no_grad()
 def mean_loss(model: Any, held_out: list[dict[str, torch.Tensor]]) -> float:
     """In nats a labelled token."""
-    model.eval()
     total = count = 0.0
     for batch in held_out:
         labelled = (batch["labels"][:, 1:] != IGNORED).sum().item()
-        loss = model(**{key: value.to(model.device) for key, value in batch.items()}).loss
+        with evaluating(model, copy_buffers=False):
+            loss = model(**{key: value.to(model.device) for key, value in batch.items()}).loss
         total, count = total + labelled * loss.item(), count + labelled
     return total / count
