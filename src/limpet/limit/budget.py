@@ -261,7 +261,10 @@ class Budget:
             )
         if self.penalty is not None:
             self._follow_penalty(self.penalty, drift)
-        controller.update(drift, self._limit, progress.steps - progress.measured_at)
+        # A penalty alone cannot hold drift that its curvature misses, as of a dead unit that wakes.
+        is_seen = self.teacher is not None or drift < SPAN**2 * progress.unit * progress.quadratic
+        steps = progress.steps - progress.measured_at
+        controller.update(drift, self._limit, steps, may_rise=is_seen)
         progress.measured_at = progress.steps
         self.record(drift)
 

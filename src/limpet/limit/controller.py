@@ -46,7 +46,7 @@ class Controller:
             return 0.0
         return FIRST / math.sqrt(limit) * math.exp(self.integral + self._error)
 
-    def update(self, drift: float, limit: float, steps: int) -> None:
+    def update(self, drift: float, limit: float, steps: int, *, may_rise: bool = True) -> None:
         """With a measurement that was taken `steps` after the last."""
         time = steps / self.response
         ratio = min(drift / (TARGET * limit), 2 * SPAN * self.set_point)  # an outlier counts less
@@ -59,7 +59,8 @@ class Controller:
             self.set_point = min(max(self.set_point, self.ratio), SPAN**2)
             return
         self.set_point = max(self.set_point / 2**time, 1.0)
-        self.integral = min(max(self.integral + min(time, 1) * self._error, -RANGE), self.ceiling)
+        ceiling = self.ceiling if may_rise else min(self.integral, self.ceiling)
+        self.integral = min(max(self.integral + min(time, 1) * self._error, -RANGE), ceiling)
 
     @property
     def _error(self) -> float:

@@ -23,7 +23,8 @@ from limpet.limit.sampling import Split
 from limpet.weights.base_model import adapters_off
 from limpet.weights.digest import model_digest
 
-_FEW_PREDICTIONS = 4
+_FEW_PREDICTIONS = 4  # of an example
+_LEAST_PREDICTIONS = 16  # of a step
 
 
 @dataclass
@@ -71,7 +72,7 @@ def pace(drift: Drift, batch_size: int, processes: Processes) -> float:
     examples, predictions = map(sum, zip(*sizes, strict=True))
     if predictions < _FEW_PREDICTIONS * examples:
         return max(batch_size / 2, 2)
-    return max(batch_size / 8, 0.5)
+    return max(batch_size / 8, 0.5, _LEAST_PREDICTIONS * examples / predictions)
 
 
 def require_precision(
