@@ -50,6 +50,7 @@ nav:
       - recipes.md
       - commands.md
       - trainers.md
+      - kinds.md
       - other-models.md
       - own-loop.md
       - compare.md

@@ -53,6 +53,8 @@ def test_nothing_made_from_the_users_data_is_stored(written, tmp_path):
     own = own_kinds(lora(init_lora_weights=False), chat, {"asked": [{"prompt": "a"}]})
     assert not (tmp_path / "cache").exists()
     assert not any(kind.cache for kind in own.values())
+    (tmp_path / "training_args.bin").touch()
+    assert not own_kinds(tiny.model(name_or_path=tmp_path), tiny.tokenizer())["documents"].cache
     own = own_kinds(tiny.model(), chat, tools=tiny.TOOLS)
     assert [name for name, kind in own.items() if kind.cache] == ["documents"]
     assert len(list(tmp_path.rglob("*.safetensors"))) == 1

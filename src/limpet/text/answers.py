@@ -150,14 +150,28 @@ def _continued(writer: Writer, texts: list[Example], lengths: list[int]) -> list
 def _end_of_thought(
     writer: Writer, prompts: list[list[int]], options: Mapping[str, Any]
 ) -> list[int]:
-    """The tokens that close a thought, if most answers begin inside one or by opening one."""
-    header = chat_format(writer.tokenizer).around_request(options)[1]
-    tried = prompts[:_REQUESTS_TO_TRY]
-    starts = [writer.text(header + s, special=True) for s in writer.write(tried, [3] * len(tried))]
-    closed = writer.text(header, special=True)
-    for opening, closing in _THOUGHT_MARKERS.items():
-        if closing not in closed and 2 * sum(opening in start for start in starts) > len(starts):
-            return list(writer.tokenizer(closing, add_special_tokens=False)["input_ids"])
+    """The tokens that close a thought, if nearly all answers begin by opening one or close one."""
+    tokenizer = writer.tokenizer
+    tokens = chat_format(tokenizer).around_request(options)[1]
+    header, template = (
+        writer.text(tokens, special=True),
+        str(getattr(tokenizer, "chat_template", "")),
+    )
+    vocabulary = tokenizer.get_vocab()
+    markers = {
+        opening: closing
+        for opening, closing in _THOUGHT_MARKERS.items()
+        if (opening in template or closing in template or closing in vocabulary)
+        and closing not in header
+    }
+    tried = prompts[: _REQUESTS_TO_TRY * bool(markers)]
+    written = writer.write(tried, [2 * _SHORT_THOUGHT] * len(tried))
+    starts = [writer.text(tokens + each[:_OPENING_OF_A_THOUGHT], special=True) for each in written]
+    wholes = [writer.text(each, special=True) for each in written]
+    for opening, closing in markers.items():
+        count = sum(opening in s or closing in w for s, w in zip(starts, wholes, strict=True))
+        if 4 * count > 3 * len(tried):
+            return list(tokenizer(closing, add_special_tokens=False)["input_ids"])
     return []
 
 

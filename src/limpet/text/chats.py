@@ -32,10 +32,12 @@ def common_length(one: Sequence[Any], other: Sequence[Any]) -> int:
 
 
 def has_template(tokenizer: Any) -> bool:
-    """Mistral's own backend has a format, but no template."""
-    return bool(getattr(tokenizer, "chat_template", None)) or (
-        type(tokenizer).__name__ == "MistralCommonBackend"
-    )
+    return bool(getattr(tokenizer, "chat_template", None)) or _is_mistrals(tokenizer)
+
+
+def _is_mistrals(tokenizer: Any) -> bool:
+    """Mistral's own backend has a chat format in code, and no template."""
+    return type(tokenizer).__name__ == "MistralCommonBackend"
 
 
 def template_options(tools: Any = None, chat_template_kwargs: Any = None) -> dict[str, Any]:
@@ -88,10 +90,14 @@ class ChatFormat:
         self, messages: Sequence[Message], *, prompt: bool, options: Mapping[str, Any] | None = None
     ) -> list[int]:
         """With `prompt`, the tokens end where the assistant is to write."""
+        options, closing = {"add_generation_prompt": prompt, **(options or {})}, []
+        if _is_mistrals(self._tokenizer) and messages[-1]["role"] == "assistant":
+            # It takes a chat that ends in an answer only as one to go on with.
+            options["continue_final_message"], closing = True, [self._tokenizer.eos_token_id]
         try:
             encoded = self._tokenizer.apply_chat_template(
                 [self._adapted(message) for message in messages],
-                **{"add_generation_prompt": prompt, **(options or {})},
+                **options,
                 tokenize=True,
                 return_dict=True,
             )
@@ -102,7 +108,7 @@ class ChatFormat:
             raise BadValueError(
                 f"The chat template rejects a chat with the roles {roles}: {error}"
             ) from error
-        return list(encoded["input_ids"])
+        return [*encoded["input_ids"], *closing]
 
     def around_request(self, options: Mapping[str, Any]) -> tuple[list[int], list[int]]:
         """The tokens before a first request, and those between it and the answer."""
@@ -184,7 +190,7 @@ class ChatFormat:
         except BadValueError:
             if role == "user":
                 raise
-            return [], []  # Mistral's backend renders no chat that ends in an answer
+            return [], []
         if one == other:
             return [], []
         start = common_length(one, other)
@@ -196,7 +202,7 @@ def _two_words(tokenizer: Any) -> tuple[str, str]:
     """Of the vocabulary, which may be tiny, and if possible unlike at both ends."""
     size = tokenizer.vocab_size
     tokens = (i % size for i in range(size // 2, size // 2 + min(size, _CANDIDATE_WORDS)))
-    texts = (tokenizer.decode([token]).strip() for token in tokens)
+    texts = (tokenizer.decode([token], skip_special_tokens=True).strip() for token in tokens)
     words = (text for text in texts if text.isalnum())
     one = next(words, "a")
     others = [word for word in islice(words, 64) if word[-1] != one[-1]]

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from itertools import cycle, islice
 
+from limpet.errors import BadValueError
 from limpet.text import models
-from limpet.text.chats import chat_format, has_template
+from limpet.text.chats import chat_format
 from limpet.text.encoding import opened
 from limpet.text.shipped import halves, shipped
 from limpet.text.writer import Sides, Writer
@@ -50,6 +51,7 @@ def _prompts(writer: Writer, openings: dict[str, list[str]]) -> Iterator[list[in
 
 def _begins_turns(writer: Writer, token: int) -> bool:
     """From such a token, the model would write its template."""
-    if not has_template(writer.tokenizer):
+    try:
+        return token in chat_format(writer.tokenizer).around_request({})[1]
+    except BadValueError:  # there is no template that works
         return False
-    return token in chat_format(writer.tokenizer).around_request({})[1]

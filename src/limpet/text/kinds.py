@@ -3,8 +3,8 @@
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import cache, partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 from torch import nn
@@ -14,11 +14,11 @@ from limpet.errors import BadValueError
 from limpet.limit.keep import Keep, as_kinds
 from limpet.support.arguments import check_choice, check_count
 from limpet.text import answers, models
-from limpet.text.chats import IGNORED, has_template, template_options
+from limpet.text.chats import IGNORED, chat_format, has_template, template_options
 from limpet.text.documents import write_documents
 from limpet.text.encoding import Example, batched
 from limpet.text.preparing import as_reference, prepare
-from limpet.text.requests import request_lists
+from limpet.text.requests import Lists, request_lists
 from limpet.text.text_cache import TextCache
 from limpet.text.writer import Sides, Writer
 
@@ -111,77 +111,92 @@ def own_kinds(
     # The caller's examples come first, so that a fault in them shows before minutes of writing.
     named = keep if isinstance(keep, Mapping) else as_kinds(keep)
     given = {n: prepared(kind) for n, kind in as_kinds(keep).items() if kind.examples is not None}
-    rest = {name: kind for name, kind in named.items() if name not in given}
-    own = {}
-    if models.can_write(model, tokenizer) or (models.is_causal(model) and not named):
-        _, tokenizer = models.require_writer(model, tokenizer)
-        names = list(SIZES) if has_template(tokenizer) else ["documents"]
-        names = [name for name in names if name not in given and rest.get(name, True) is not None]
-        Kinds(dict.fromkeys(names, Keep()), prepared) | rest
-        with as_reference(model, reference):
-            own = _written(model, tokenizer, names, steps, tokens, seed, group, options)
-    own = {name: replace(kind, reference=reference) for name, kind in own.items()}
-    return Kinds(dict(Kinds(own, prepared) | rest) | given, prepared)
+    changes = {name: kind for name, kind in named.items() if name not in given}
+    if not models.can_write(model, tokenizer) and (named or not models.is_causal(model)):
+        return Kinds(given, prepared) | changes
+    _, tokenizer = models.require_writer(model, tokenizer)
+    names = [name for name in SIZES if name not in given and changes.get(name, True) is not None]
+    with as_reference(model, reference):
+        texts = _OwnTexts(Writer(model, tokenizer, seed, group), seed, steps, tokens, options)
+        limits = Kinds(dict.fromkeys(texts.possible(names), Keep()), prepared) | changes
+        own = {
+            name: replace(texts.kind(name), max_drift=limit.max_drift, reference=reference)
+            for name, limit in limits.items()
+        }
+    return Kinds(own | given, prepared)
 
 
-def _written(
-    model: nn.Module,
-    tokenizer: Any,
-    names: list[str],
-    steps: int,
-    tokens: int,
-    seed: int,
-    group: Any,
-    options: Mapping[str, Any],
-) -> dict[str, Keep]:
-    def writer(purpose: str) -> Writer:
-        """One of its own, so that a kind is the same whichever others are written or cached."""
-        return Writer(model, tokenizer, f"{seed} {purpose}", group)
+@dataclass
+class _OwnTexts:
+    writer: Writer
+    seed: int
+    steps: int
+    tokens: int
+    options: Mapping[str, Any]
+    _sides: dict[str, Sides] = field(default_factory=dict)
 
-    def counts(name: str) -> tuple[int, int]:
-        held_out, for_a_step = SIZES[name]
-        share = 1 if name == "answer starts" else max(0.5, math.sqrt(FEWEST_TOKENS / tokens))
-        return math.ceil(share * held_out), math.ceil(share * for_a_step * steps)
-
-    @cache
-    def lists() -> Any:
-        count = sum(counts("answers") + counts("answer starts"))
-        return request_lists(writer("requests"), texts("documents"), count, options)
-
-    def write(name: str) -> Sides:
-        _log.info("Writing %d of the model's own %s", sum(counts(name)), name)
-        if name == "documents":
-            return write_documents(writer(name), counts(name), tokens)
-        if name == "answers":
-            return _distinct(
-                answers.write_answers(writer(name), lists(), counts(name), tokens, options)
-            )
-        return answers.write_starts(writer(name), lists(), counts(name), options)
-
-    @cache
-    def texts(name: str) -> Sides:
-        settings = [name, [counts(each) for each in SIZES], tokens, seed]
-        return stored.texts(settings, own_options(name), lambda: _distinct(write(name)))
-
-    def own_options(name: str) -> Mapping[str, Any]:
-        return {} if name == "documents" else options
-
-    if set(names) - {"documents"} and not answers.can_chat(writer("template"), options):
+    def possible(self, names: list[str]) -> list[str]:
+        documents = [name for name in names if name == "documents"]
+        if names == documents or not has_template(self.writer.tokenizer):
+            return documents
+        if answers.can_chat(self.writer, self.options):
+            return names
         _log.warning("The model has not learned its chat template, so it has no answers to keep.")
-        names = [name for name in names if name == "documents"]
-    if not names:
-        return {}
-    stored, padding = TextCache(writer("")), models.padding_token(model, tokenizer)
-    return {
-        name: Keep(
-            batched(texts(name)[1], padding),
-            held_out=batched(texts(name)[0], padding),
+        return documents
+
+    def kind(self, name: str) -> Keep:
+        model, tokenizer = self.writer.model, self.writer.tokenizer
+        held_out, trained = self._texts(name)
+        padding = models.padding_token(model, tokenizer)
+        return Keep(
+            batched(trained, padding),
+            held_out=batched(held_out, padding),
             private=False,
             decode=partial(models.token_texts, tokenizer),
-            cache=stored.folder(own_options(name)),
+            cache=self._cache.folder(self._options(name)),
         )
-        for name in names
-    }
+
+    def _texts(self, name: str) -> Sides:
+        if name not in self._sides:
+            settings = [name, list(map(self._counts, SIZES)), self.tokens, self.seed]
+            if name != "documents":  # some templates hold today's date
+                settings.append(chat_format(self.writer.tokenizer).around_request(self.options))
+            write = partial(self._write, name)
+            self._sides[name] = _distinct(self._cache.texts(settings, self._options(name), write))
+        return self._sides[name]
+
+    def _write(self, name: str) -> Sides:
+        writer, counts = self._writer_for(name), self._counts(name)
+        _log.info("Writing %d of the model's own %s", sum(counts), name)
+        if name == "documents":
+            return write_documents(writer, counts, self.tokens)
+        if name == "answers":
+            return answers.write_answers(writer, self._requests, counts, self.tokens, self.options)
+        return answers.write_starts(writer, self._requests, counts, self.options)
+
+    def _counts(self, name: str) -> tuple[int, int]:
+        """Long texts come in smaller numbers."""
+        held_out, for_a_step = SIZES[name]
+        share = 1 if name == "answer starts" else max(0.5, math.sqrt(FEWEST_TOKENS / self.tokens))
+        return math.ceil(share * held_out), math.ceil(share * for_a_step * self.steps)
+
+    def _options(self, name: str) -> Mapping[str, Any]:
+        return {} if name == "documents" else self.options
+
+    def _writer_for(self, purpose: str) -> Writer:
+        """With draws of its own, so that a kind is the same whichever others are cached."""
+        writer = self.writer
+        return Writer(writer.model, writer.tokenizer, f"{self.seed} {purpose}", writer.group)
+
+    @cached_property
+    def _requests(self) -> tuple[Lists, Lists]:
+        count = sum(self._counts("answers") + self._counts("answer starts"))
+        documents = self._texts("documents")
+        return request_lists(self._writer_for("requests"), documents, count, self.options)
+
+    @cached_property
+    def _cache(self) -> TextCache:
+        return TextCache(self.writer)
 
 
 def _distinct(sides: Sides) -> Sides:

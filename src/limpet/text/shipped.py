@@ -44,5 +44,6 @@ def _suits(tokenizer: Any, text: str) -> bool:
         tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
     except Exception:  # what `tokenizers` raises for an unknown word, if it has no token for one
         return False
-    restored = "".join(tokenizer.decode(tokens).lower().split()) == "".join(text.lower().split())
+    decoded = tokenizer.decode(tokens, skip_special_tokens=True)
+    restored = "".join(decoded.lower().split()) == "".join(text.lower().split())
     return restored and len(text.encode()) >= _LEAST_BYTES_A_TOKEN * len(tokens)

@@ -7,15 +7,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from limpet.distributed.processes import Processes
 from limpet.text import models
 from limpet.text.cache import FolderCache
-from limpet.text.chats import chat_format, has_template
 from limpet.text.reading import row_digest
 from limpet.text.shipped import shipped
 from limpet.text.writer import Sides, Writer
 from limpet.weights.digest import model_digest, runs_as_base
+
+_SOURCES = sorted(p for p in Path(__file__).parent.rglob("*") if p.suffix in (".py", ".toml"))
+_VERSION = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()
+"""Of this package's code and prompts, so that no version number can be forgotten."""
 
 
 class TextCache:
@@ -24,13 +28,12 @@ class TextCache:
     def __init__(self, writer: Writer) -> None:
         model, tokenizer = writer.model, writer.tokenizer
         self._processes = Processes(writer.group)
-        self._tokenizer = tokenizer
         self._key = None
-        # A tuned adapter was made from the user's data, and may write some of it.
-        if all(self._processes.gather(runs_as_base(model))):
+        # A tuned model was made from the user's data, and may write some of it.
+        if all(self._processes.gather(runs_as_base(model) and not _saved_by_a_trainer(model))):
             # Logits show what no weight does: autocast, hooks, kernels and libraries' versions.
             logits = row_digest(writer.logits([0, 1, 2, 3], 1)).hex()
-            parts = [_sources(), model_digest(model), logits, _tokenizer(tokenizer)]
+            parts = [_VERSION, model_digest(model), logits, _tokenizer(tokenizer)]
             parts += [sorted(models.end_tokens(model, tokenizer)), self._processes.size]
             keys = set(self._processes.gather(_digest(parts)))
             self._key = keys.pop() if len(keys) == 1 else None
@@ -44,7 +47,7 @@ class TextCache:
         folder, first = self.folder(options), self._processes.rank == 0
         if folder is None:
             return write()
-        key = _digest([self._key, settings, options, self._template(options)])
+        key = _digest([self._key, settings, options])
         if found := self._processes.gather(folder.get(key) if first else None)[0]:
             held_out, trained = json.loads(found["texts"].numpy().tobytes())
             return held_out, trained
@@ -54,26 +57,20 @@ class TextCache:
             folder.put(key, {"texts": torch.frombuffer(encoded, dtype=torch.uint8)})
         return sides
 
-    def _template(self, options: Mapping[str, Any]) -> Any:
-        """As it is rendered too, for some templates hold today's date."""
-        if not has_template(self._tokenizer):
-            return None
-        source = getattr(self._tokenizer, "chat_template", None)
-        return source, chat_format(self._tokenizer).around_request(options)
+
+def _saved_by_a_trainer(model: nn.Module) -> bool:
+    """By the files beside it. A download from the Hub may hold its authors' own."""
+    folder = models.transformer(model).name_or_path
+    files = [Path(folder, name) for name in ("training_args.bin", "report.json")]
+    return bool(folder) and Path(folder).parent.name != "snapshots" and any(map(Path.exists, files))
 
 
 def _digest(parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
-def _sources() -> str:
-    """This package's code and prompts, so that no version number can be forgotten."""
-    paths = [p for p in Path(__file__).parent.rglob("*") if p.suffix in (".py", ".toml")]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()
-
-
 def _tokenizer(tokenizer: Any) -> Any:
     texts = [text for each in shipped("documents", tokenizer).values() for text in each]
     encoded = tokenizer(["", *texts], verbose=False)["input_ids"]
     special = [tokenizer.bos_token_id, tokenizer.eos_token_id]
-    return tokenizer.get_vocab(), special, encoded
+    return tokenizer.get_vocab(), special, encoded, getattr(tokenizer, "chat_template", None)
