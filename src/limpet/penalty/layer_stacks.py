@@ -23,9 +23,11 @@ def stack_layers(
     everything: Iterable[TermGroup], parameters: Mapping[str, Tensor], adapted: Adapted
 ) -> tuple[list[list[_Layer]], list[TermGroup]]:
     """The layers that can be stacked, in lists of one shape, and the terms that are left."""
+    if not adapted:
+        return [], list(everything)
     alike: dict[Hashable, list[_Layer]] = {}
     for held in everything:
-        adapters = adapted.get(parameters[held.names[0]], ()) if adapted else ()
+        adapters = adapted.get(parameters[held.names[0]], ())
         alike.setdefault(_signature(held, adapters), []).append((held, adapters))
     rest = [held for held, _ in alike.pop(None, [])]
     return list(alike.values()), rest
