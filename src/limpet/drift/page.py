@@ -21,7 +21,8 @@ def render(report: "Report", *, examples: bool) -> str:
     heading, *body = wording.rows(report)
     kinds = report.kinds.items()
     is_limited = any(kind.limit is not None for _, kind in kinds)
-    sections = [_section(name, kind) for name, kind in kinds if examples and kind.worst]
+    worst_first = sorted(kinds, key=lambda named: -named[1].drift)
+    sections = [_section(name, kind) for name, kind in worst_first if examples and kind.worst]
     return Template(files(__package__).joinpath("page.html").read_text("utf-8")).substitute(
         state="over" if not report.within_limit else "within" if is_limited else "",
         verdict=escape(report.verdict),

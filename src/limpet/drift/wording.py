@@ -49,7 +49,7 @@ def remarks(report: "Report") -> list[str]:
 
 def cells(kind: "KindReport") -> dict[str, str | None]:
     """A row of the table, by column."""
-    limit = None if kind.limit is None else f"{kind.limit:g}" + " over" * (not kind.within_limit)
+    limit = None if kind.limit is None else "over " * (not kind.within_limit) + f"{kind.limit:g}"
     return {
         "drift": f"{number(kind.drift)} ± {number(kind.error)}",
         "limit": limit,

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from limpet.data.batches import Batch
+from limpet.data.huggingface import causal_model
 from limpet.data.nesting import tensors
 from limpet.distributed.fsdp import is_sharded
 from limpet.drift import Drift
@@ -25,7 +26,7 @@ def cached_drift(
     options = {"likelihood": keep.likelihood, "forward": keep.forward}
     new = partial(Drift, model, group=group, whole_batches=keep.whole_batches, **options)
     is_plain = not (keep.forward or keep.likelihood or keep.whole_batches or group)
-    if keep.cache is None or keep.private or not is_plain:
+    if keep.cache is None or keep.private or not is_plain or causal_model(model) is None:
         return new(batches)
     if is_sharded(model) or not runs_as_base(model):  # a tuned adapter holds the user's data
         return new(batches)
