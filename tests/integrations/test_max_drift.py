@@ -78,7 +78,8 @@ def new_loss(model):
 @pytest.mark.filterwarnings("error::limpet.errors.PulledBackWarning")
 def test_one_argument_keeps_the_limit_saves_that_model_and_resumes_exactly(tmp_path, monkeypatch):
     def trained(resume=None, **changes):
-        trainer = writer(tmp_path, tiny.model(r=2, lora_dropout=0.1), max_steps=40, **changes)
+        changes |= {"max_steps": 40, "lr_scheduler_type": "linear"}
+        trainer = writer(tmp_path, tiny.model(r=2, lora_dropout=0.1), **changes)
         return trainer, trainer.train(resume).metrics
 
     witness = tiny.Witness(tiny.model(r=2), tiny.tokenizer())
@@ -108,11 +109,12 @@ def test_lightning_writes_text_and_answers_prompts_with_the_first_weights_when_r
         callback = PenaltyCallback(keep={"asked": prompts}, tokenizer=tiny.tokenizer())
         fit(model := tiny.model(r=2), callback, *callbacks, **changes)
         assert set(callback.report().kinds) == {"documents", "asked"}
+        assert LIMIT / 3 < callback.drift() <= LIMIT
         return model.eval()
 
     saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
     model = trained(saver, enable_checkpointing=True)
-    assert LIMIT / 5 < tiny.Witness(tiny.model(r=2), tiny.tokenizer())(model) < 1.3 * LIMIT
+    assert 0 < tiny.Witness(tiny.model(r=2), tiny.tokenizer())(model) < 1.3 * LIMIT
     resumed = trained(resume=tmp_path / "epoch=0.ckpt")
     torch.testing.assert_close(weights(resumed), weights(model), rtol=0, atol=0)
 

@@ -212,8 +212,10 @@ def _encoded(trainer: Any, model: nn.Module, rows: list[Any]) -> Any:
 def _labelled_as_sft(trainer: Any, given: Any) -> Any:
     """Unless it is told otherwise, `SFTTrainer` trains on the user's turns too."""
     args, row = trainer.args, as_row(given)
-    if features.holds_media(row) or "labels" in row:
+    if features.holds_media(row):
         return row
+    if "labels" in row:  # which it prefers to the masks
+        return {name: row[name] for name in row.keys() - {"completion_mask", "assistant_masks"}}
     if isinstance(given, Mapping) and "input_ids" not in row:
         if trainer._formatting_func is not None:
             row = {"text": trainer._formatting_func(given)}
