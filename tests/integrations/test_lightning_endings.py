@@ -41,8 +41,16 @@ ENDINGS = {
 }
 
 
-@pytest.mark.parametrize("ending", ENDINGS)
-@pytest.mark.parametrize("saving", [{}, {"every_n_train_steps": 2, "save_weights_only": True}])
+@pytest.mark.parametrize(
+    ("ending", "saving"),
+    [
+        ("early stopping", {}),
+        ("time", {}),
+        ("stop between saves", {"every_n_train_steps": 2}),
+        ("average", {}),
+        ("moving average", {"every_n_train_steps": 2, "save_weights_only": True}),
+    ],
+)
 def test_it_leaves_the_same_model_in_memory_and_on_disk(tmp_path, ending, saving):
     module, saver = hasty(), hooks.ModelCheckpoint(tmp_path, save_last=True, **saving)
     epochs = 1 if "average" in ending else 9

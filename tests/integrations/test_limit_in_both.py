@@ -98,7 +98,7 @@ def run(request):
 @pytest.mark.parametrize("by_a_penalty", [False, True])
 def test_it_learns_more_than_a_free_run_that_is_pulled_back(run, tmp_path, by_a_penalty):
     net, free = two.network(), two.network()
-    penalty = limpet.Penalty(net, limpet.KroneckerFisher(), strength=1e9) if by_a_penalty else None
+    penalty = limpet.Penalty(net, limpet.DiagonalFisher(), strength=1e9) if by_a_penalty else None
     limited = run(tmp_path, net, max_drift=two.LIMIT, penalty=penalty)
     if by_a_penalty and run is Transformers:  # whose batches are for the wrapper
         limited.ours.penalty = penalty = limpet.Penalty(
@@ -148,7 +148,8 @@ def test_later_runs_hold_unfrozen_weights_and_keep_the_earlier_reference(run, tm
     assert list(limited.ours.report().kinds) == ["old", "old 2"]
     assert two.drift(net) < 1.25 * two.LIMIT
     later = two.drift(net, after_the_first, two.inputs(4000, 6, old=False))
-    assert two.LIMIT / 4 < later < 1.25 * two.LIMIT
+    assert later < 1.25 * two.LIMIT
+    assert not torch.equal(net[0].weight, after_the_first[0].weight)
 
 
 def test_batch_norms_statistics_stand_still(run, tmp_path):

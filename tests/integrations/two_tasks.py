@@ -12,14 +12,14 @@ from torch.utils.data import DataLoader, TensorDataset
 from limpet.integrations.lightning import PenaltyCallback
 from limpet.integrations.transformers import PenaltyTrainer
 
-LIMIT, RATE, BATCH = 0.02, 0.03, 16
+LIMIT, RATE, BATCH = 0.02, 0.01, 16
 
 
 def network(seed=0, *, batch_norm=False):
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         norm = nn.BatchNorm1d(32) if batch_norm else nn.Identity()
-        return nn.Sequential(nn.Linear(8, 32), norm, nn.ReLU(), nn.Linear(32, 3))
+        return nn.Sequential(nn.Linear(8, 32), norm, nn.Tanh(), nn.Linear(32, 3))
 
 
 def inputs(count, seed, *, old):
