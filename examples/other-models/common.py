@@ -41,4 +41,7 @@ def divergences(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
 
 
 def show(run: str, **figures: float) -> None:
-    print(f"{run}: " + ", ".join(f"{name} {float(value):.3f}" for name, value in figures.items()))
+    print(
+        f"{run}: " + ", ".join(f"{name} {float(value):.3f}" for name, value in figures.items()),
+        flush=True,
+    )

@@ -14,9 +14,11 @@ english, german = (
     shuffled_lines(data / f"ntrex/newstest2019-{name}.txt") for name in ("src.eng", "ref.deu")
 )
 translations = [{"anchor": a, "positive": b} for a, b in zip(german, english, strict=True)]
+translations = [pair for pair in translations if len(pair["anchor"]) < 90]
 science = [
     {"anchor": row["query"].removeprefix("Question: "), "positive": row["choices"][row["gold"]]}
     for row in shuffled_lines(data / "arc-easy/arc_easy.jsonl")
+    if len(row["query"]) < 80
 ]
 
 
@@ -31,19 +33,20 @@ def accuracy(scores):
 
 
 model = st.SentenceTransformer(NAME)
-before = scores(model, science[-256:])
-show("start", old=accuracy(before), new=accuracy(scores(model, translations[-256:])))
+before = scores(model, science[-128:])
+show("start", new=accuracy(scores(model, translations[-96:])))
 for run in ("free", "limited"):
     model = st.SentenceTransformer(NAME)
-    arguments = st.SentenceTransformerTrainingArguments(**settings(50, 2e-4, batch_size=16))
-    new, loss = Dataset.from_list(translations[:800]), MultipleNegativesRankingLoss(model)
+    arguments = st.SentenceTransformerTrainingArguments(**settings(20, 2e-4, batch_size=16))
+    new, loss = Dataset.from_list(translations[:-96]), MultipleNegativesRankingLoss(model)
     if run == "free":
         trainer = st.SentenceTransformerTrainer(model, arguments, new, loss=loss)
     else:
-        keep = {"science": science[:512]}
+        keep = {"science": science[:256]}
         trainer = SentenceTransformerTrainer(model, arguments, new, loss=loss, keep=keep)
     trainer.train()
-    after = scores(model, science[-256:])
-    learned = accuracy(scores(model, translations[-256:]))
-    show(run, drift=divergences(before, after).mean(), old=accuracy(after), new=learned)
+    after = scores(model, science[-128:])
+    learned = accuracy(scores(model, translations[-96:]))
+    agreement = (after.argmax(1) == before.argmax(1)).float().mean()
+    show(run, drift=divergences(before, after).mean(), old=agreement, new=learned)
 print(trainer.report())

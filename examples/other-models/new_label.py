@@ -13,10 +13,10 @@ from limpet.integrations.transformers import PenaltyTrainer
 
 NAME = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 data, tokenizer = data_folder(__doc__), AutoTokenizer.from_pretrained(NAME)
-news = shuffled_lines(data / "ntrex/newstest2019-src.eng.txt")
+news = [line for line in shuffled_lines(data / "ntrex/newstest2019-src.eng.txt") if len(line) < 90]
 science = shuffled_lines(data / "arc-easy/arc_easy.jsonl")
-questions = [row["query"].removeprefix("Question: ") for row in science]
-new = [{**tokenizer(text, truncation=True, max_length=32), "labels": 2} for text in questions[:240]]
+questions = [row["query"].removeprefix("Question: ") for row in science if len(row["query"]) < 80]
+new = [{**tokenizer(text), "labels": 2} for text in questions[:192]]
 
 
 def add_a_label(model):
@@ -32,23 +32,23 @@ def logits(model, texts):
     return torch.cat([model.eval()(**batch).logits for batch in batches])
 
 
-before = logits(AutoModelForSequenceClassification.from_pretrained(NAME), news[-256:])
+before = logits(AutoModelForSequenceClassification.from_pretrained(NAME), news[-128:])
 for run in ("free", "limited"):
     model = AutoModelForSequenceClassification.from_pretrained(NAME)
-    arguments = TrainingArguments(**settings(steps=40, learning_rate=5e-5, batch_size=8))
+    arguments = TrainingArguments(**settings(steps=24, learning_rate=5e-5, batch_size=8))
     parts = {"train_dataset": new, "processing_class": tokenizer}
     if run == "free":
         trainer = Trainer(model, arguments, **parts)
     else:
         trainer = PenaltyTrainer(model, arguments, **parts, max_drift=0.05)
-        trainer.consolidate(news[:512])  # before the head grows
+        trainer.consolidate(news[:256])  # before the head grows
     add_a_label(model)
     trainer.train()
-    after = logits(model, news[-256:])
+    after = logits(model, news[-128:])
     show(
         run,
         drift=divergences(before, after).mean(),
         old=(after.argmax(1) == before.argmax(1)).float().mean(),
-        new=(logits(model, questions[-128:]).argmax(1) == 2).float().mean(),
+        new=(logits(model, questions[-64:]).argmax(1) == 2).float().mean(),
     )
 print(trainer.report())

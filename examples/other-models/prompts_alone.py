@@ -16,9 +16,9 @@ from limpet.integrations.transformers import PenaltyTrainer
 NAME = "google/flan-t5-small"
 data, tokenizer = data_folder(__doc__), AutoTokenizer.from_pretrained(NAME)
 news = shuffled_lines(data / "ntrex/newstest2019-src.eng.txt")
-prompts = [f"Translate to German: {line}" for line in news if len(line) < 100]
+prompts = [f"Translate to German: {line}" for line in news if len(line) < 70]
 queries = [row["text"].split("\nA: ") for row in shuffled_lines(data / "wikisql/train.jsonl")]
-new = [tokenizer(question, text_target=sql) for question, sql in queries]
+new = [tokenizer(question, text_target=sql) for question, sql in queries if len(question) < 170]
 collator = DataCollatorForSeq2Seq(tokenizer)
 
 
@@ -26,25 +26,25 @@ collator = DataCollatorForSeq2Seq(tokenizer)
 def judged(model):
     """The logits on the original's answers to fresh prompts, and the loss on fresh queries."""
     logits = model.eval()(**fresh, labels=answers).logits[answers != tokenizer.pad_token_id]
-    return logits, model(**collator(new[-32:])).loss
+    return logits, model(**collator(new[-16:])).loss
 
 
 model = AutoModelForSeq2SeqLM.from_pretrained(NAME)
 torch.manual_seed(0)
-fresh = tokenizer(prompts[-64:], padding=True, return_tensors="pt")
-answers = model.generate(**fresh, do_sample=True, top_k=0, max_new_tokens=40)[:, 1:].contiguous()
+fresh = tokenizer(prompts[-48:], padding=True, return_tensors="pt")
+answers = model.generate(**fresh, do_sample=True, top_k=0, max_new_tokens=32)[:, 1:].contiguous()
 before, loss = judged(model)
 show("start", new=loss)
 for run in ("free", "limited"):
-    arguments = TrainingArguments(**settings(steps=40, learning_rate=5e-3, batch_size=4))
+    arguments = TrainingArguments(**settings(steps=20, learning_rate=5e-3, batch_size=4))
     torch.manual_seed(0)
     lora = LoraConfig(task_type="SEQ_2_SEQ_LM", target_modules="all-linear")
     model = get_peft_model(AutoModelForSeq2SeqLM.from_pretrained(NAME), lora)
-    parts = {"data_collator": collator, "train_dataset": new[:-32], "processing_class": tokenizer}
+    parts = {"data_collator": collator, "train_dataset": new[:-16], "processing_class": tokenizer}
     if run == "free":
         trainer = Trainer(model, arguments, **parts)
     else:
-        trainer = PenaltyTrainer(model, arguments, **parts, keep={"german": prompts[:128]})
+        trainer = PenaltyTrainer(model, arguments, **parts, keep={"german": prompts[:96]})
     trainer.train()
     after, loss = judged(model)
     agreement = (after.argmax(1) == before.argmax(1)).float().mean()

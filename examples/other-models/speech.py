@@ -41,9 +41,9 @@ def collate(rows):
 
 
 news = [line for line in shuffled_lines(data / "ntrex/newstest2019-src.eng.txt") if len(line) < 100]
-old = [spoken(line, f" {line}") for line in news[:60]]
+old = [spoken(line, f" {line}") for line in news[:34]]
 new = []
-for row in shuffled_lines(data / "tickets/train.jsonl")[:48]:
+for row in shuffled_lines(data / "tickets/train.jsonl")[:24]:
     category = json.loads(row["completion"][0]["content"])["category"]
     new.append(spoken(row["prompt"][0]["content"], f" Ticket about {category}."))
 
@@ -51,8 +51,8 @@ for row in shuffled_lines(data / "tickets/train.jsonl")[:48]:
 @torch.no_grad()
 def judged(model):
     """The logits on fresh news, and the loss on fresh tickets."""
-    batch = collate(old[40:])
-    return model.eval()(**batch).logits[batch["labels"] != -100], model(**collate(new[40:])).loss
+    batch = collate(old[24:])
+    return model.eval()(**batch).logits[batch["labels"] != -100], model(**collate(new[20:])).loss
 
 
 before, loss = judged(WhisperForConditionalGeneration.from_pretrained(NAME))
@@ -60,11 +60,11 @@ show("start", new=loss)
 for run in ("free", "limited"):
     model = WhisperForConditionalGeneration.from_pretrained(NAME)
     model.freeze_encoder()
-    arguments = TrainingArguments(**settings(steps=20, learning_rate=1e-4, batch_size=2))
+    arguments = TrainingArguments(**settings(steps=10, learning_rate=1e-4, batch_size=2))
     if run == "free":
-        trainer = Trainer(model, arguments, collate, new[:40])
+        trainer = Trainer(model, arguments, collate, new[:20])
     else:
-        trainer = PenaltyTrainer(model, arguments, collate, new[:40], keep={"news": old[:40]})
+        trainer = PenaltyTrainer(model, arguments, collate, new[:20], keep={"news": old[:24]})
     trainer.train()
     after, loss = judged(model)
     agreement = (after.argmax(1) == before.argmax(1)).float().mean()
