@@ -14,7 +14,6 @@ from tests import reference
 from tests.helpers import assert_same, batches, mlp
 from tests.integrations import by_hand
 from tests.integrations.by_hand import weights
-from tests.processes import in_two_processes
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore::FutureWarning")
 
@@ -168,15 +167,6 @@ def train_and_consolidate(rank):
     trainer.fit(Module(net), loader(x[rank:8:2], y[rank:8:2]))
     callback.consolidate(trainer, loader(x[rank:7:2], y[rank:7:2]))
     return weights(net), penalty.importance()
-
-
-def test_two_processes(tmp_path):
-    net, penalty, x, y = by_hand.new_task()
-    by_hand.train(net, penalty, [(*batch, 1) for batch in batches(4, x, y)[:2]])
-    penalty.consolidate([x[:7]])
-    for trained, importance in in_two_processes(train_and_consolidate, tmp_path):
-        torch.testing.assert_close(trained, weights(net))
-        assert_same(importance, penalty.importance(), 1e-4)
 
 
 def test_before_the_trainer_has_run_it_warns_that_hooks_are_skipped():

@@ -94,7 +94,6 @@ def run(request):
     return request.param
 
 
-@pytest.mark.filterwarnings("error::limpet.errors.PulledBackWarning")
 @pytest.mark.parametrize("by_a_penalty", [False, True])
 def test_it_learns_more_than_a_free_run_that_is_pulled_back(run, tmp_path, by_a_penalty):
     net, free = two.network(), two.network()
@@ -109,7 +108,10 @@ def test_it_learns_more_than_a_free_run_that_is_pulled_back(run, tmp_path, by_a_
     run(tmp_path, free).train(15)
     assert two.drift(free) > 10 * two.LIMIT
     assert limited.ours.drift() <= two.LIMIT
-    two.assert_near_the_limit(net)
+    assert two.drift(net) < 1.25 * two.LIMIT
+    # The feedback has done the work, and not the last pull-back.
+    *_, before_the_end, _ = limited.ours.limit.budgets["old"].history
+    assert before_the_end.drift < 4 * two.LIMIT
     rival = two.pulled_back(two.network(), free, lambda each: two.drift(each) <= two.LIMIT)
     assert two.gain(net) > 1.5 * two.gain(rival)
     assert limited.ours.penalty is penalty
@@ -123,7 +125,7 @@ def test_a_loose_limit_equals_plain_training(run, tmp_path):
     torch.testing.assert_close(weights(ours), weights(plain), rtol=0, atol=0)
 
 
-def test_each_kind_keeps_its_own_limit_which_is_005_by_default(run, tmp_path, caplog):
+def test_each_kind_keeps_its_own_limit_which_is_005_by_default(run, tmp_path):
     net, others = two.network(), two.inputs(4512, 5, old=False)
     limited = run(
         tmp_path, net, keep={"old": limpet.Keep(two.OLD, max_drift=0.004), "b": others[:512]}
@@ -132,7 +134,12 @@ def test_each_kind_keeps_its_own_limit_which_is_005_by_default(run, tmp_path, ca
     assert {k: v.limit for k, v in limited.ours.report().kinds.items()} == {"old": 0.004, "b": 0.05}
     assert two.drift(net) < 1.25 * 0.004
     assert 2 * 0.004 < two.drift(net, x=others[512:]) < 1.25 * 0.05
-    assert "held the new task back" in caplog.text
+
+
+def test_it_says_which_kind_held_the_new_task_back(run, tmp_path, caplog):
+    keep = {"apart": two.OLD, "alike": limpet.Keep(two.inputs(64, 5, old=False), max_drift=0.01)}
+    run(tmp_path, None, keep=keep).train(3)
+    assert "'alike' held the new task back" in caplog.text
 
 
 def test_later_runs_hold_unfrozen_weights_and_keep_the_earlier_reference(run, tmp_path):

@@ -77,7 +77,11 @@ def new_loss(model):
 
 def test_one_argument_keeps_the_limit_saves_that_model_and_resumes_exactly(tmp_path, monkeypatch):
     def trained(resume=None, **changes):
-        changes |= {"max_steps": 40, "lr_scheduler_type": "linear", "per_device_train_batch_size": 16}
+        changes |= {
+            "max_steps": 40,
+            "lr_scheduler_type": "linear",
+            "per_device_train_batch_size": 16,
+        }
         trainer = writer(tmp_path, tiny.model(r=2, lora_dropout=0.1), **changes)
         return trainer, trainer.train(resume).metrics
 
@@ -163,6 +167,38 @@ def test_an_endless_stream_is_read_in_part_and_not_through_the_collator(tmp_path
     trainer.data_collator = mock.Mock(side_effect=AssertionError)
     trainer.consolidate(Stream(itertools.cycle({"input_ids": row} for row in old.tolist())))
     assert trainer.report().kinds["old"].predictions == 16 * 8
+
+
+def test_a_duplicate_is_not_both_set_aside_and_trained_on(tmp_path):
+    model, seen = tiny.model(), {False: set(), True: set()}
+    trainer = writer(tmp_path, model, max_steps=6)
+    trainer.consolidate(texts(16).repeat(10, 1).tolist())
+    model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, x: seen[torch.is_grad_enabled()].update(map(tuple, x[0].tolist()))
+    )
+    trainer.train()
+    assert len(seen[False]) == 4
+    assert len(seen[True]) > 3  # the new texts
+    assert not seen[False] & seen[True]
+
+
+def test_the_end_token_is_kept_although_the_collator_takes_it_for_padding(tmp_path):
+    trainer = writer(tmp_path, tiny.model())
+    trainer.data_collator = transformers.DataCollatorForLanguageModeling(tiny.tokenizer(), False)
+    trainer.consolidate([{"input_ids": [*row, 1]} for row in texts(16).tolist()])
+    assert trainer.report().kinds["old"].predictions == 4 * 9
+
+
+@pytest.mark.parametrize("wide", ["lm_head", "norm"])
+def test_a_bfloat16_model_with_parts_in_float32_keeps_the_limit(tmp_path, wide):
+    start, model = (tiny.model().bfloat16() for _ in range(2))
+    for name, layer in model.named_modules():
+        if name.endswith(wide):
+            layer.float()
+    writer(
+        tmp_path, model, {"keep": {"documents": texts(64).tolist()}}, bf16=True, max_steps=4
+    ).train()
+    assert LIMIT / 4 < drift_on(texts(256, 2), start.float(), model.float()) < 1.5 * LIMIT
 
 
 def with_half_precision_attention(model):

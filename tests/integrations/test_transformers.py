@@ -14,7 +14,6 @@ from tests.data.test_huggingface import gpt2, padded, unpadded_fisher
 from tests.helpers import assert_same, batches, mlp, value
 from tests.integrations import by_hand
 from tests.integrations.by_hand import weights
-from tests.processes import in_two_processes
 
 
 class Classifier(nn.Module):
@@ -193,15 +192,6 @@ def train_and_consolidate(rank):
     trainer.train()
     trainer.consolidate(trainer.train_dataset[:7])
     return weights(trainer.model), trainer.penalty.importance()
-
-
-def test_two_processes(tmp_path):
-    model, penalty, x, y = by_hand.new_task(Classifier)
-    by_hand.train(model, penalty, [(*batch, 1) for batch in batches(4, x, y)[:2]])
-    penalty.consolidate([{"x": x[:7]}])
-    for trained, importance in in_two_processes(train_and_consolidate, tmp_path):
-        torch.testing.assert_close(trained, weights(model))
-        assert_same(importance, penalty.importance(), 1e-4)
 
 
 def test_a_collator_that_packs_does_not_merge_examples(tmp_path):

@@ -146,3 +146,18 @@ def test_grpo_keeps_the_limit_on_answers_to_old_prompts(tmp_path):
         ids = torch.cat([ids, start(ids).logits[:, -1].softmax(-1).multinomial(1)], 1)
     each = divergences(start(ids).logits, model.eval()(ids).logits)[:, 3:]
     assert LIMIT / 4 < each[(ids[:, 3:] == 1).cumsum(1) == 0].mean() < 1.5 * LIMIT
+
+
+def test_a_base_model_that_is_given_a_template_keeps_its_plain_text(tmp_path):
+    (source := tiny.tokenizer(chat=True)).add_special_tokens({"eos_token": "<stop>"})
+    source.chat_template = tiny.TEMPLATE.replace("<end>", "<stop>")
+    source.save_pretrained(tmp_path / "template")
+    trainer = SFTTrainer(
+        tiny.model(context=24),
+        settings(trl.SFTConfig, tmp_path, chat_template_path=str(tmp_path / "template")),
+        train_dataset=datasets.Dataset.from_list([ROWS["chat"]] * 8),
+        processing_class=tiny.tokenizer(),
+    )
+    witness = tiny.Witness(trainer.model, tiny.tokenizer())
+    trainer.train()
+    assert 0 < witness(trainer.model.eval()) < 1.3 * LIMIT

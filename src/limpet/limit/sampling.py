@@ -2,9 +2,7 @@
 
 import hashlib
 import random
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -20,6 +18,7 @@ from limpet.distributed.processes import Processes
 from limpet.errors import BadTypeError, BadValueError
 from limpet.limit.keep import Keep
 from limpet.support.modes import evaluating
+from limpet.support.seeding import seeded
 from limpet.task.cutting import Cutting
 from limpet.task.finished import check_data_arguments
 from limpet.task.running import Runner
@@ -79,7 +78,7 @@ def first_batches(batches: Iterable[Batch] | None) -> list[Batch]:
     """Copies of a few. An iterator is left alone, for the training loop may need all of it."""
     if batches is None or isinstance(batches, Iterator):
         return []
-    with _seeded():
+    with seeded():
         first = islice(_shuffled(batches, random.Random(0)) or batches, _NEW_BATCHES)
         return [to_device(batch, _CPU, copy=True, widened=False) for batch in first]
 
@@ -132,7 +131,7 @@ def _distinct(
     _require_batches(name, keep, batches)
     runner, found = Runner(unwrap(model), keep.forward), []
     cutting = Cutting(runner, whole_batches=keep.whole_batches)
-    with _seeded():
+    with seeded():
         drawn = _drawn(batches) if keep.private else list(batches)
     _require_batches(name, keep, drawn)
     with torch.inference_mode(False), torch.enable_grad(), evaluating(model):
@@ -192,25 +191,6 @@ def _shuffled(batches: Iterable[Batch], draws: random.Random) -> Iterable[Batch]
     return DataLoader(
         batches.dataset, batches.batch_size, sampler=places, collate_fn=batches.collate_fn
     )
-
-
-@contextmanager
-def _seeded() -> Iterator[None]:
-    """So that random augmentation gives the same examples when a run resumes."""
-    numpy = sys.modules.get("numpy")
-    streams = [(random.getstate, random.seed, random.setstate)]
-    if numpy is not None:
-        streams.append((numpy.random.get_state, numpy.random.seed, numpy.random.set_state))
-    states = [get() for get, _, _ in streams]
-    try:
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(0)
-            for _, seed, _ in streams:
-                seed(0)
-            yield
-    finally:
-        for (_, _, restore), state in zip(streams, states, strict=True):
-            restore(state)
 
 
 def _inputs(batch: Batch) -> Batch:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import torch
@@ -12,11 +13,14 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from limpet import Keep
+from limpet.data.huggingface import is_text
 from limpet.errors import UnsupportedError
 from limpet.integrations import training
 from limpet.integrations.protection import Run
+from limpet.support.seeding import seeded
 from limpet.text.preparing import prepare
 
+_NEW_BATCHES = 8
 _AUTOCAST = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 
 
@@ -40,6 +44,7 @@ def run_of(trainer: Trainer, model: nn.Module, tokenizer: Any, group: Any) -> Ru
         autocast=_AUTOCAST.get(trainer.precision),
         steps=int(steps) if steps is not None and 0 < steps < float("inf") else None,
         batch_size=batch_size and batch_size * trainer.accumulate_grad_batches,
+        new=None if tokenizer is None else _some_texts(trainer, loader),
     )
 
 
@@ -75,6 +80,16 @@ def require_known_strategy(trainer: Trainer) -> None:
 def transferred(trainer: Trainer, batches: Any) -> Any:
     """Batches as `training_step` gets them, each made when it is read and left on the CPU."""
     return None if batches is None else _Transferred(trainer, batches)
+
+
+def _some_texts(trainer: Trainer, loader: Any) -> list[Any]:
+    """A few training batches, if they are plain tokens. A stream is not read."""
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return []
+    rows, size = loader.dataset, loader.batch_size
+    with seeded():
+        first = islice(DataLoader(rows, size, collate_fn=loader.collate_fn), _NEW_BATCHES)
+        return list(filter(is_text, transferred(trainer, first))) if size else []
 
 
 def _sampled(trainer: Trainer, batches: Any) -> Any:

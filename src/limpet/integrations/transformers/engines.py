@@ -47,8 +47,9 @@ def place_model(trainer: Any) -> None:
     moves_late = args.fp16_full_eval or args.bf16_full_eval or trainer.is_deepspeed_enabled
     if moves_late and not (trainer.is_model_parallel or is_sharded(model)):
         trainer._move_model_to_device(model, args.device)
-    if args.gradient_checkpointing and not trainer.is_in_train:
-        enable = getattr(model, "activation_checkpointing_enable", None)  # its name since 5.23
+    is_on = any(getattr(part, "gradient_checkpointing", 0) is True for part in model.modules())
+    if args.gradient_checkpointing and not is_on:
+        enable = getattr(model, "activation_checkpointing_enable", None)  # its later name
         (enable or model.gradient_checkpointing_enable)()
 
 

@@ -20,7 +20,13 @@ with from_extra("transformers"):
     from transformers import Trainer, TrainerCallback
     from transformers.trainer_utils import get_last_checkpoint
 
-    from limpet.integrations.transformers import checkpoints, collation, engines
+    from limpet.integrations.transformers import (
+        checkpoints,
+        collation,
+        engines,
+        training_data,
+        trl_rows,
+    )
 
 _NO_INPUTS = (
     "`max_drift` needs inputs on which the model should stay as it is. Give `keep=`, or call "
@@ -113,7 +119,7 @@ class PenaltyTrainer(Trainer):
         self._require_support()
         engines.place_model(self)
         options = {"optimizer": self.optimizer} | options
-        run = self._run(options.pop("group", self._group), collation.templates_strings(self))
+        run = self._run(options.pop("group", self._group), trl_rows.templates_strings(self))
         rows = collation.old_rows(self, dataset)
         if self._protection.max_drift is None:
             with run.writing():
@@ -197,7 +203,7 @@ class PenaltyTrainer(Trainer):
         engines.place_model(self)
         run, protection = self._run(self._group), self._protection
         checkpoint = None if folder is None else checkpoints.read(folder, self._group)
-        saves = self.args.save_strategy != "no"
+        saves = self.args.save_strategy != "no" and self.args.metric_for_best_model is None
         self._last_checkpoint_is_unmeasured = checkpoint is not None and saves
         if protection.max_drift is not None and not protection.has_inputs(run):
             if not self._by_default and checkpoint is None:
@@ -206,7 +212,7 @@ class PenaltyTrainer(Trainer):
                 warnings.warn(f"This run has no limit. {_NO_INPUTS}", LimpetWarning, stacklevel=3)
                 return
         if protection.max_drift is not None and self.limit is None:
-            collation.try_a_batch(self)
+            training_data.try_a_batch(self)
         protection.start(run, checkpoint)
 
     def _run(self, group: Any, template: bool = True) -> Run:
@@ -216,6 +222,7 @@ class PenaltyTrainer(Trainer):
                 examples = len(self.train_dataset) * args.num_train_epochs  # type: ignore[arg-type]
                 steps = math.ceil(examples / self.get_total_train_batch_size(args))
         model = self.model if self.penalty is None else self.penalty.model
+        new, tokens = training_data.some_texts(self, model)
         return Run(
             model,
             collation.tokenizer_of(self),
@@ -225,8 +232,8 @@ class PenaltyTrainer(Trainer):
             autocast=engines.autocast_dtype(self),
             steps=steps if steps > 0 else None,
             batch_size=args.train_batch_size * args.gradient_accumulation_steps,
-            tokens=collation.training_length(self),
-            new=collation.training_texts(self, model),
+            tokens=tokens,
+            new=new,
         )
 
     def _save_interrupted(self) -> Path:
