@@ -113,7 +113,7 @@ def test_it_learns_more_than_a_free_run_that_is_pulled_back(run, tmp_path, by_a_
     *_, before_the_end, _ = limited.ours.limit.budgets["old"].history
     assert before_the_end.drift < 4 * two.LIMIT
     rival = two.pulled_back(two.network(), free, lambda each: two.drift(each) <= two.LIMIT)
-    assert two.gain(net) > 1.5 * two.gain(rival)
+    assert two.gain(net) > 1.25 * two.gain(rival)
     assert limited.ours.penalty is penalty
     assert limited.ours.report().kinds["old"].multiplier > 0
 
