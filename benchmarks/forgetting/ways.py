@@ -3,7 +3,7 @@
 import tempfile
 import time
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import cycle, islice, pairwise
 from pathlib import Path
 
@@ -163,7 +163,33 @@ def intruder(setting: Setting, model, kept: float) -> dict:
     return {}
 
 
+def repair(setting: Setting, model, max_drift: float) -> dict:
+    """The times are those with the base's cache warm, which the untimed part makes sure of."""
+    import limpet
+    from limpet.integrations.transformers import own_kinds
+
+    rows = setting.examples()
+    new = [dict(setting.collate(rows[i : i + BATCH])) for i in range(0, len(rows), BATCH)]
+    keep = partial(own_kinds, model, setting.corpora.tokenizer, reference="base")
+    limpet.DriftLimit(model, keep())
+    start = time.process_time()
+    report = limpet.repair(model, new, keep(), max_drift=max_drift)
+    return {"seconds": {"afterwards": time.process_time() - start}} | reported(report)
+
+
+def compare(setting: Setting, model, max_drift: float) -> dict:
+    """It changes nothing, and is here to be timed, with the base's cache warm."""
+    import limpet
+    from limpet.integrations.transformers import own_kinds
+
+    keep = partial(own_kinds, model, setting.corpora.tokenizer, reference="base")
+    limpet.DriftLimit(model, keep())
+    start = time.process_time()
+    report = limpet.compare(None, model, keep(), max_drift=max_drift)
+    return {"seconds": {"afterwards": time.process_time() - start}} | reported(report)
+
+
 # Each changes the adapter that the rest of the way has trained, and returns more of the record.
-AFTERWARDS = {"scale": scale, "intruder": intruder}
+AFTERWARDS = {"scale": scale, "intruder": intruder, "repair": repair, "compare": compare}
 # A tag changes nothing, and tells runs of different versions of the code apart.
 NAMES = ("rate", "mix", "corda", "max_drift", "through", "penalty", *AFTERWARDS, "tag")

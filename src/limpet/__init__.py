@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from limpet.limit import Budget, DriftLimit, Keep
     from limpet.merging import merge
     from limpet.penalty import Penalty
+    from limpet.repairing import repair
     from limpet.weights.adapters import Adapter
     from limpet.weights.statistics import freeze_statistics
 
@@ -47,6 +48,7 @@ __all__ = [
     "freeze_statistics",
     "importance",
     "merge",
+    "repair",
 ]
 
 # Loaded on first use, so that `limpet --help` does not wait for torch.
@@ -74,6 +76,7 @@ _HOMES = {
     "freeze_statistics": "weights.statistics",
     "importance": "estimators.measuring",
     "merge": "merging",
+    "repair": "repairing",
 }
 
 

@@ -22,13 +22,18 @@ def cost_notes(
     name = max(costs, key=costs.__getitem__, default=None)
     if name is None or costs[name] < _NOTICEABLE:
         return []
-    examples, file = ("", "") if name in own else ("examples, ", "FILE")
-    looser = f"{4 * budgets[name].limit:g}"
-    return [
-        f"The limit on {name!r} held the new task back most. To learn more and drift more there, "
+    remedy = how_to_loosen(name, budgets[name].limit, is_own=name in own)
+    return [f"The limit on {name!r} held the new task back most. {remedy}"]
+
+
+def how_to_loosen(name: str, limit: float, *, is_own: bool) -> str:
+    examples, file = ("", "") if is_own else ("examples, ", "FILE")
+    looser = f"{4 * limit:g}"
+    return (
+        "To learn more and drift more there, "
         f'pass `keep={{"{name}": limpet.Keep({examples}max_drift={looser})}}` or, to a command, '
         f"`--keep '{name}={file}@{looser}'`."
-    ]
+    )
 
 
 def _late_multiplier(budget: Budget) -> float:

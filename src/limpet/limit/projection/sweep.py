@@ -95,7 +95,7 @@ def _run(model: nn.Module, batch: Weighted, layers: Sequence[nn.Module], observe
             observe(layer, inputs)
 
     # PEFT gives each lower factor a cast copy of its layer's input, which hides that it is shared.
-    factors = ((m, getattr(m, "lora_A", None)) for m in model.modules())
+    factors = ((m, getattr(m, "lora_A", None)) for m in model.modules() if not _of_experts(m))
     adapted = {
         a: m for m, each in factors if isinstance(each, nn.ModuleDict) for a in each.values()
     }
@@ -106,3 +106,8 @@ def _run(model: nn.Module, batch: Weighted, layers: Sequence[nn.Module], observe
             hooks.enter_context(register(partial(hook, layer), with_kwargs=True))
         inputs = to_device(batch.batch, device, copy=True, widened=False)
         Predictor(model, batch.forward)(inputs, None)
+
+
+def _of_experts(module: nn.Module) -> bool:
+    """PEFT's adapter of a bare parameter, whose inputs are not those of its module."""
+    return hasattr(module, "parameter_name")

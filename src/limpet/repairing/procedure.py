@@ -1,0 +1,179 @@
+"""The stages of a repair."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from limpet.comparison import compare
+from limpet.drift import KindReport, Report
+from limpet.errors import BadValueError, UnsupportedError
+from limpet.limit.keep import as_kinds
+from limpet.limit.notes import how_to_loosen
+from limpet.limit.projection import Projection
+from limpet.repairing import steps
+from limpet.repairing.kinds import Kind, Task
+from limpet.repairing.search import loosened, search
+from limpet.repairing.weights import Path, at_origins, find_origins
+from limpet.support.arguments import check_number
+from limpet.support.autocast import autocast_forward
+from limpet.weights.parameters import require_module, unwrap
+
+_LOG = logging.getLogger("limpet")
+_FIRST_FRACTION = 0.8
+_TARGET = 0.85  # of a limit, for the search, whose examples are not those of the report
+_SLACK = 4.0  # steps start at a λ this much smaller, where less of the task is lost
+_NOT_WORTH_STEPS, _KEPT = 0.003, 0.98  # shares of the task
+
+
+def repair(
+    tuned: nn.Module, new: Any, keep: Any, base: nn.Module | None = None, max_drift: float = 0.05
+) -> Report:
+    """Bring a tuned model within a limit of its base, in place, and keep what it can of its task.
+
+    Each layer's change Δ becomes Δ N (N + λ O)⁻¹, where N and O are the second moments of its
+    inputs on `new` and on `keep`, with the least λ that meets the limits. If that costs some of
+    the task, a few steps of distillation follow, and are kept if they help. A LoRA adapter keeps
+    its rank. A model that is within the limits stays as it is, and so does any after an error.
+
+    Args:
+        tuned: A whole model, or one with a LoRA adapter, whose base may be quantised.
+        new: Batches or a `Keep` of the task that it has learned. They need no labels.
+        keep: Batches or a `Keep`, or a dict of them by name, as `own_kinds` gives.
+        base: The model before tuning. With `None` it is `tuned` with its adapters switched off.
+        max_drift: In nats a prediction, for the kinds that have no limit of their own.
+
+    Returns:
+        The drift on examples that were set aside. Its notes say how much of the task's gain was
+        kept, and which kind is the cause if some was lost.
+
+    Example:
+        >>> import copy
+        >>> base = torch.nn.Linear(8, 3)
+        >>> tuned = copy.deepcopy(base)
+        >>> _ = torch.nn.init.normal_(tuned.weight)
+        >>> new, old = torch.randn(2, 256, 8) * torch.eye(2).repeat_interleave(4, 1)[:, None]
+        >>> limpet.repair(tuned, [new], {"old": [old]}, base).within_limit
+        True
+
+    Reference: Jin et al., "Dataless knowledge fusion by merging weights of language models",
+    2023, for the closed form.
+    """
+    require_module(tuned)
+    check_number("max_drift", max_drift, zero=False)
+    if not (given := as_kinds(keep)):
+        raise BadValueError("`keep` holds no kind of input on which to repair the model.")
+    model = unwrap(tuned)
+    if base is not None:
+        require_module(base)
+        # PEFT puts its layers into the model that it is given, which is then no longer the base.
+        base = None if unwrap(base) in model.modules() else unwrap(base)
+    device = next(model.parameters()).device.type
+    autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+    with torch.inference_mode(False), torch.enable_grad(), autocast_forward(model, autocast):
+        origins, switched = find_origins(model, base)
+        with at_origins(origins):
+            reference = "base" if switched else "start"
+            kinds = {
+                name: Kind.record(model, name, replace(kind, reference=reference), max_drift)
+                for name, kind in given.items()
+            }
+        task = Task.record(model, new, kinds)
+        if not any(kind.is_surely_over() for kind in reversed(kinds.values())):
+            compared = {name: kind.for_compare() for name, kind in kinds.items()}
+            if (report := compare(base, model, compared, answer_tokens=0)).within_limit:
+                return replace(report, notes=["The model was within the limit, and is unchanged."])
+
+        old = {name: kind.for_moments() for name, kind in kinds.items()}
+        path = Path(model, Projection(model, origins, task.keep, old))
+        try:
+            return _repaired(path, task, kinds)
+        except BaseException:
+            path.correction = None
+            path.move_to(0)
+            raise
+
+
+def _repaired(path: Path, task: Task, kinds: Mapping[str, Kind]) -> Report:
+    path.move_to(1)
+    _require_base(kinds)
+    of_base = task.held_out.report()
+
+    _LOG.info("Projecting the change away from the kept inputs")
+    excesses = {n: lambda k=k: k.estimate() / (_TARGET * k.limit) for n, k in kinds.items()}
+    fraction, binding = search(path.move_to, excesses, _FIRST_FRACTION)
+    of_task = task.held_out.report()
+    if of_task.drift > _NOT_WORTH_STEPS * of_base.drift:
+        path.move_to(0)
+        teacher, start = task.teacher(steps.STEPS), loosened(min(fraction, 0.999), _SLACK)
+        if (correction := path.begin_correction(start)).parameters:
+            _LOG.info("Taking %d steps of distillation", steps.STEPS)
+            steps.distil(correction, teacher, kinds)
+            stepped = search(path.move_to, excesses, start)
+            if (after := task.held_out.report()).drift < of_task.drift:
+                (fraction, binding), of_task = stepped, after
+            else:
+                path.correction = None
+        path.move_to(fraction)
+
+    _LOG.info("Measuring the drift")
+    reports = {name: kind.report() for name, kind in kinds.items()}
+    while over := [name for name, report in reports.items() if _excess(report) > 1]:
+        if fraction == 1:
+            raise _not_reached(over[0])
+
+        def measure(name: str) -> float:
+            return _excess(kinds[name].report())
+
+        further = loosened(fraction, max(_excess(reports[name]) / 0.92 for name in over) ** -0.8)
+        found, binding = search(path.move_to, {n: partial(measure, n) for n in over}, further)
+        fraction = found if found > fraction else loosened(fraction, 0.5)
+        path.move_to(fraction)
+        reports = {name: kind.report() for name, kind in kinds.items()}
+        of_task = task.held_out.report()
+    return Report(reports, _notes(of_base, of_task, binding, kinds[binding]))
+
+
+def _excess(report: KindReport) -> float:
+    """With a standard error as the margin, so that other examples are within the limit too."""
+    assert report.limit is not None
+    margin = report.error / report.limit if math.isfinite(report.error) else 0.0
+    return report.drift / report.limit + min(margin, 1 / 3)
+
+
+def _require_base(kinds: Mapping[str, Kind]) -> None:
+    name, kind = next(iter(kinds.items()))
+    if kind.held_out.measure(2).mean > kind.limit:
+        raise _not_reached(name)
+
+
+def _not_reached(name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"With its change undone, the model is still over the limit on {name!r}, so it has an "
+        "adapter other than LoRA. Merge that into the weights, and pass the original as `base=`."
+    )
+
+
+def _notes(of_base: KindReport, of_task: KindReport, name: str, kind: Kind) -> list[str]:
+    """Both reports are against the tuned model, so the base's rise of the loss is the gain."""
+    gain, lost = of_base.loss_change or 0.0, of_task.loss_change or 0.0
+    measure = "the fall of its loss"
+    if gain < of_base.drift / 4:  # no labels, or not those that it was tuned for
+        gain, lost, measure = of_base.drift, of_task.drift, "the divergence from the base"
+    if gain <= 0:
+        return ["The model does no better than its base on `new`. Give examples of its task."]
+    kept = max(1 - lost / gain, 0.0)
+    note = (
+        f"The repair kept {kept:.1%} of the new task's gain, by {measure} ({gain:.3g} nats) on "
+        f"{of_task.examples} examples that were set aside."
+    )
+    if kept >= _KEPT:
+        return [note]
+    remedy = how_to_loosen(name, kind.limit, is_own=not kind.keep.private)
+    return [note, f"The limit on {name!r} is the cause of the loss. {remedy}"]

@@ -1,0 +1,50 @@
+"""Finding the least fraction of the projection that brings every kind within its limit."""
+
+import math
+from collections.abc import Callable, Mapping
+
+_AIM, _CLOSE_ENOUGH = 0.92, 0.8
+_SLOPE = 1.3  # the drift falls about as this power of λ
+_LONGEST_MOVE, _TRIES = 2.0, 6
+
+
+def search(
+    move_to: Callable[[float], None], excesses: Mapping[str, Callable[[], float]], start: float
+) -> tuple[float, str]:
+    """The fraction, at which it leaves the weights, and the kind that binds there.
+
+    Each of `excesses` measures a drift over what it may be. The secant method runs on the
+    logarithms of that and of λ. If it finds no fraction within, the result is 1.
+    """
+    over: tuple[float, float] | None = None
+    within: tuple[float, float] | None = None
+    place, latest = math.log(start / (1 - start)), dict.fromkeys(excesses, math.inf)
+    result = None
+    for _ in range(_TRIES):
+        move_to(fraction := 1 / (1 + math.exp(-place)))
+        # A kind that is far under its limit stays so as λ grows.
+        stale = [
+            n for n, e in latest.items() if e > 0.7 or (within and e > max(latest.values()) / 2)
+        ]
+        latest |= {name: max(excesses[name](), 1e-9) for name in stale}
+        binding = max(latest, key=latest.__getitem__)
+        point = place, math.log(latest[binding] / _AIM)
+        if latest[binding] > 1:
+            over = point
+        else:
+            within, result = point, (fraction, binding)
+            if latest[binding] >= _CLOSE_ENOUGH:
+                break
+        if over and within:
+            part = min(max(over[1] / (over[1] - within[1]), 0.15), 0.85)
+            place = over[0] + part * (within[0] - over[0])
+        else:
+            place += min(max(point[1] / _SLOPE, -_LONGEST_MOVE), _LONGEST_MOVE)
+    result = result or (1.0, binding)
+    move_to(result[0])
+    return result
+
+
+def loosened(fraction: float, factor: float) -> float:
+    """The fraction whose λ is smaller by that factor."""
+    return fraction / (fraction + factor * (1 - fraction))

@@ -1,0 +1,52 @@
+"""A few steps of distillation: from the tuned model on its task, and from the base on the kinds."""
+
+from collections.abc import Mapping
+
+import torch
+from tqdm import tqdm
+
+from limpet.drift import Drift
+from limpet.repairing.correction import Correction
+from limpet.repairing.kinds import Kind, at_once
+
+STEPS = 12
+RATE = 0.12
+"""Adam's learning rate, as a share of the size of the change."""
+WEIGHT = 0.7
+"""Of a kind at its limit, against the task. It grows with the drift, up to `_MOST` times."""
+_MOST, _FAR_UNDER, _EVERY = 4.0, 0.5, 4
+
+
+def distil(correction: Correction, task: Drift, kinds: Mapping[str, Kind]) -> None:
+    """Each divergence is in its own unit: the task's first value, or the kind's limit.
+
+    The run is too short for `Budget`'s feedback, so a search afterwards meets the limits.
+    """
+    parameters, rate = correction.parameters, RATE * correction.scale
+    optimizer = torch.optim.Adam(parameters, rate, betas=(0.7, 0.95))
+    ratios: dict[str, float] = {}
+    lost = max(task.measure(3 * at_once(task, 128)).mean, 1e-9)
+    with correction.attached():
+        for step in tqdm(range(STEPS), "limpet: repairing", disable=None, delay=2, leave=False):
+            optimizer.param_groups[0]["lr"] = rate * min((step + 1) / 2, 1) * (1 - step / STEPS)
+            (task.loss(at_once(task, 128)) / lost).backward(inputs=parameters)
+            for name, kind in kinds.items():
+                if step % _EVERY and ratios[name] < _FAR_UNDER:
+                    continue
+                count = min(at_once(kind.teacher, 64), kind.fitted)
+                # From the end, where the moments have read least.
+                start = (-count * (step + 1)) % (kind.fitted - count + 1)
+                drift = kind.teacher.loss(count, start=start)
+                ratio = float(drift.detach()) / kind.limit
+                ratios[name] = (ratios.get(name, ratio) + ratio) / 2
+                (WEIGHT * min(ratios[name], _MOST) * drift / kind.limit).backward(inputs=parameters)
+            _normalise([p.grad for p in parameters if p.grad is not None])
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def _normalise(gradients: list[torch.Tensor]) -> None:
+    """The first steps' gradients are far larger than the later ones', and would linger in Adam."""
+    norm = torch.nn.utils.get_total_norm(gradients).clamp(min=1e-20)
+    for gradient in gradients:
+        gradient.div_(norm.to(gradient.device)).nan_to_num_(0, 0, 0)
