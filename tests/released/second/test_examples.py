@@ -1,0 +1,11 @@
+"""Programs that follow the second release's docs still run. Today's pages hold the rest."""
+
+from tests.released.second.penalties import FILES
+from tests.test_docs import run_page
+
+
+def test_the_page_on_trainers(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = run_page(FILES / "trainers.md", {})
+    assert names["callback"].drift() <= 0.05
+    assert names["budget"].drift() <= 0.05
