@@ -1,4 +1,4 @@
-"""Merging experts: limpet at its default settings, against rivals tuned on validation data.
+"""Merging experts: limpet with a damping of 0.1, against rivals tuned on validation data.
 
 Run it from the project's root, as `python -m benchmarks.experts`.
 """

@@ -64,7 +64,7 @@ def consolidated(model: nn.Module, images: Tensor, rank: int | None) -> limpet.P
 
 def merges(base: nn.Module, penalties: list[limpet.Penalty], grid: list[dict]) -> Candidates:
     for settings in grid:
-        limpet.merge(model := copy.deepcopy(base), penalties, **settings)
+        limpet.merge(model := copy.deepcopy(base), penalties, **{"damping": 0.1} | settings)
         yield settings, difference(model, base)
 
 

@@ -137,12 +137,12 @@ def prepare(kind: str, wikitext: Path, folder: Path, ranks: list[int | None]) ->
 
 
 def measured_merge(files: list[Path], result: Path) -> dict:
-    """Merge at the default settings. Only a fresh process can tell the memory."""
+    """Only a fresh process can tell the memory."""
     model = load_base()
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()  # the file is only mapped until it is read
     before, start = peak_bytes(), time.process_time()
-    limpet.merge(model, files)
+    limpet.merge(model, files, damping=0.1)
     costs = {
         "cpu_seconds": round(time.process_time() - start, 1),
         "megabytes_of_files": round(sum(file.stat().st_size for file in files) / 1e6),

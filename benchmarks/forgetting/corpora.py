@@ -42,7 +42,11 @@ class Corpora:
         if name == "licences":
             files = [Path("/usr/share/common-licenses", n) for n in LICENCES[split]]
             return self._pieces([file.read_text("utf-8") for file in files])
-        return [self.chat(*pair) for pair in getattr(self, f"_{name}")(split)]
+        return [self.chat(*pair) for pair in self.pairs(name, split)]
+
+    def pairs(self, name: str, split: str) -> list[tuple[str, str]]:
+        """A chat task's requests and answers."""
+        return getattr(self, f"_{name}")(split)
 
     def documents(self, name: str, split: str) -> list[Row]:
         if name == "python":

@@ -85,7 +85,7 @@ ESTIMATORS = {
 )
 def test_a_layer_equals_the_dense_solve(structures, settings, dtype, tmp_path):
     base, weights, files = nn.Linear(6, 5).double(), [1.0, 3.0, 0.5], []
-    shrink, damping = settings.get("shrink", 0.75), settings.get("damping", 0.1)
+    shrink, damping = settings.get("shrink", 0.75), settings.get("damping", 0.01)
     total, pull = 0, 0
     for number, (structure, weight) in enumerate(zip(structures, weights, strict=True)):
         expert, x = shake(copy.deepcopy(base)), torch.randn(12, 6).double() + number
@@ -97,7 +97,7 @@ def test_a_layer_equals_the_dense_solve(structures, settings, dtype, tmp_path):
         expert.bias.requires_grad_(structure != "weight alone")
         files.append(tmp_path / f"{number}.safetensors")
         consolidated(expert.to(dtype), ESTIMATORS[structure], [x.to(dtype)]).save(files[-1])
-    system = total + damping * total.diagonal().mean() * torch.eye(35)
+    system = total + damping * total.diagonal().mean() * torch.eye(35).double()
     expected = matrix(base) + torch.linalg.solve(system, pull).view(5, 7)
     actual = matrix(merged(base.to(dtype), files, weights=weights, **settings)).double()
     torch.testing.assert_close(actual, expected, rtol=0, atol=torch.finfo(dtype).eps ** 0.5)

@@ -6,7 +6,7 @@ from io import TextIOWrapper
 
 import typer
 
-from limpet.cli import catalogue, compare, demo, finetune, repair, report, run, sweep
+from limpet.cli import catalogue, compare, demo, finetune, merge, repair, report, run, sweep
 from limpet.errors import LimpetError
 from limpet.lab import terminal
 
@@ -21,6 +21,7 @@ _MODELS = "Language models"
 app.command("finetune", rich_help_panel=_MODELS)(finetune.finetune)
 app.command("compare", rich_help_panel=_MODELS)(compare.compare)
 app.command("repair", rich_help_panel=_MODELS)(repair.repair)
+app.command("merge", rich_help_panel=_MODELS)(merge.merge)
 
 _LAB = "Benchmarks of continual learning"
 app.command("demo", rich_help_panel=_LAB)(demo.demo)

@@ -126,6 +126,11 @@ def find(name: str, base: str | None = None) -> Source:
     return Source(name, base, adapter, tokenizer, len(tokenizer) > len(of_base))
 
 
+def is_adapter(name: str) -> bool:
+    with _loading(name):
+        return _file(_resolved(name), "adapter_config.json") is not None
+
+
 def load(source: Source, place: Placement, *, trainable: bool = False) -> Any:
     """A whole model, or one copy of the base with the adapter on it."""
     model = load_whole(source.whole, _without_rounding(source, place))

@@ -30,7 +30,7 @@ def merge(
     penalties: Iterable[Penalty | str | os.PathLike[str]],
     *,
     weights: Iterable[float] | None = None,
-    damping: float = 0.1,
+    damping: float = 0.01,
     shrink: float = 0.75,
 ) -> None:
     """Overwrite a base model with one that does what each of several experts does.
