@@ -6,8 +6,10 @@ from peft import LoraConfig, get_peft_model
 
 from limpet.cli import models
 from tests.cli.files import (
+    adapter_weights,
     answer_drift,
     answer_loss,
+    contents,
     plainly_loaded,
 )
 from tests.integrations import tiny_language as tiny
@@ -34,6 +36,24 @@ def test_compare_measures_the_drift_and_quotes_examples(command, tuned, base, da
     assert task["worst"]
     assert json.loads((tmp_path / "page/report.json").read_text()) == json.loads(out)
     assert "task" in (tmp_path / "page/report.html").read_text()
+
+
+def test_repair_passes_the_gate_that_the_tuned_model_fails(command, tuned, base, data, tmp_path):
+    folder, options = tuned
+    out, before = tmp_path / "repaired", contents(folder)
+    status, printed, _ = command("compare", folder, *options, "--max-drift", 0.05)
+    assert (status, "answer starts" in printed) == (1, True)
+    assert command("repair", folder, data, "--out", out, *options)[0] == 0
+    assert command("compare", out, *options, "--max-drift", 0.05)[0] == 0
+    assert answer_loss(out) < answer_loss(base) - 0.05
+    assert (out / "adapter_config.json").exists() == (not options)
+    assert "h h " not in (out / "report.html").read_text() + (out / "report.json").read_text()
+    assert contents(folder) == before
+
+
+def test_an_adapter_within_the_limit_comes_back_unchanged(command, adapter, data, tmp_path):
+    assert command("repair", adapter, data, "--out", tmp_path, "--max-drift", 100)[0] == 0
+    torch.testing.assert_close(adapter_weights(tmp_path), adapter_weights(adapter), rtol=0, atol=0)
 
 
 def test_a_whole_model_is_not_rounded_to_bfloat16(tuned, base, monkeypatch):
