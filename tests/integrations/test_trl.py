@@ -158,6 +158,9 @@ def test_a_base_model_that_is_given_a_template_keeps_its_plain_text(tmp_path):
         train_dataset=datasets.Dataset.from_list([ROWS["chat"]] * 8),
         processing_class=tiny.tokenizer(),
     )
-    witness = tiny.Witness(trainer.model, tiny.tokenizer())
+    start = tiny.model(context=24)  # a deep copy would run TRL's patched `forward`
+    start.resize_token_embeddings(trainer.model.config.vocab_size, mean_resizing=False)
+    start.load_state_dict(trainer.model.state_dict())
+    witness = tiny.Witness(start, tiny.tokenizer())
     trainer.train()
     assert 0 < witness(trainer.model.eval()) < 1.3 * LIMIT
