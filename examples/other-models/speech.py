@@ -3,11 +3,12 @@
 import io
 import json
 import subprocess
+import wave
 
+import numpy as np
 import torch
 from common import data_folder, divergences, settings, show, shuffled_lines
 from scipy import signal
-from scipy.io import wavfile
 from transformers import (
     Trainer,
     TrainingArguments,
@@ -25,7 +26,9 @@ processor = WhisperProcessor.from_pretrained(NAME, language="en", task="transcri
 def spoken(text, transcript):
     command = ["espeak-ng", "--stdin", "--stdout", "-v", "en-us"]
     wav = subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout
-    rate, samples = wavfile.read(io.BytesIO(wav))
+    with wave.open(io.BytesIO(wav)) as file:
+        rate, frames = file.getframerate(), file.readframes(len(wav))
+    samples = np.frombuffer(frames, np.int16)
     audio = signal.resample_poly(samples / 2**15, 16_000, rate)
     features = processor.feature_extractor(audio, sampling_rate=16_000).input_features[0]
     # The model puts the first token back.
