@@ -54,6 +54,7 @@ nav:
       - other-models.md
       - own-loop.md
       - compare.md
+      - repair.md
       - sharding.md
       - merging.md
       - unusual-models.md

@@ -42,7 +42,12 @@ class Kind:
 
     def for_moments(self) -> Keep:
         batches = _first(self.teacher.batches, self.fitted)
-        return replace(self.keep, examples=batches, max_drift=self.limit)
+        return replace(self.keep, examples=batches)
+
+    def weight(self) -> float:
+        """In the moments: the further it is over its limit, the more."""
+        drift = self.teacher.measure(2 * at_once(self.teacher, 128)).mean
+        return max(drift / self.limit, 1) ** 0.5
 
     def estimate(self) -> float:
         searched = min(self.teacher.examples - self.fitted, 12 * at_once(self.teacher, 128))

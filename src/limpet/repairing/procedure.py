@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ from limpet.support.autocast import autocast_forward
 from limpet.weights.parameters import require_module, unwrap
 
 _LOG = logging.getLogger("limpet")
+_TOKENS = 1536
 _FIRST_FRACTION = 0.8
 _TARGET = 0.85  # of a limit, for the search, whose examples are not those of the report
 _SLACK = 4.0  # steps start at a λ this much smaller, where less of the task is lost
@@ -91,7 +92,9 @@ def repair(
                 return replace(report, notes=["The model was within the limit, and is unchanged."])
 
         old = {name: kind.for_moments() for name, kind in kinds.items()}
-        path = Path(model, Projection(model, origins, task.keep, old))
+        weights = {name: kind.weight() for name, kind in kinds.items()}
+        projection = Projection(model, origins, task.keep, old, weights=weights, positions=_TOKENS)
+        path = Path(model, projection)
         try:
             return _repaired(path, task, kinds)
         except BaseException:
@@ -123,21 +126,28 @@ def _repaired(path: Path, task: Task, kinds: Mapping[str, Kind]) -> Report:
         path.move_to(fraction)
 
     _LOG.info("Measuring the drift")
-    reports = {name: kind.report() for name, kind in kinds.items()}
-    while over := [name for name, report in reports.items() if _excess(report) > 1]:
-        if fraction == 1:
-            raise _not_reached(over[0])
-
-        def measure(name: str) -> float:
-            return _excess(kinds[name].report())
-
-        further = loosened(fraction, max(_excess(reports[name]) / 0.92 for name in over) ** -0.8)
-        found, binding = search(path.move_to, {n: partial(measure, n) for n in over}, further)
-        fraction = found if found > fraction else loosened(fraction, 0.5)
-        path.move_to(fraction)
-        reports = {name: kind.report() for name, kind in kinds.items()}
-        of_task = task.held_out.report()
+    binding, reports = _verified(path, kinds, binding)
+    of_task = of_task if path.fraction == fraction else task.held_out.report()
     return Report(reports, _notes(of_base, of_task, binding, kinds[binding]))
+
+
+def _verified(
+    path: Path, kinds: Mapping[str, Kind], binding: str
+) -> tuple[str, dict[str, KindReport]]:
+    """Move on along the path while a kind is over its limit on the held-out examples."""
+    report = cache(lambda name, fraction: kinds[name].report())
+
+    def excess(name: str) -> float:
+        return _excess(report(name, path.fraction))
+
+    while over := next((name for name in (binding, *kinds) if excess(name) > 1), None):
+        if (start := path.fraction) == 1:
+            raise _not_reached(over)
+        further = loosened(start, (1.08 * min(excess(over), 4)) ** -1.3)
+        found, binding = search(path.move_to, {over: partial(excess, over)}, min(further, 1 - 1e-6))
+        if found <= start:  # rounding noise has misled the search
+            path.move_to(1.0 if further > 0.999 else further)
+    return binding, {name: report(name, path.fraction) for name in kinds}
 
 
 def _excess(report: KindReport) -> float:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 
 _AIM, _CLOSE_ENOUGH = 0.92, 0.8
-_SLOPE = 1.3  # the drift falls about as this power of λ
+_SLOPE = 0.9  # until two points tell better, the drift falls about as this power of λ
 _LONGEST_MOVE, _TRIES = 2.0, 6
 
 
@@ -29,6 +29,8 @@ def search(
         latest |= {name: max(excesses[name](), 1e-9) for name in stale}
         binding = max(latest, key=latest.__getitem__)
         point = place, math.log(latest[binding] / _AIM)
+        last = over or within
+        slope = _SLOPE if last is None else (last[1] - point[1]) / (place - last[0] or 1)
         if latest[binding] > 1:
             over = point
         else:
@@ -39,7 +41,7 @@ def search(
             part = min(max(over[1] / (over[1] - within[1]), 0.15), 0.85)
             place = over[0] + part * (within[0] - over[0])
         else:
-            place += min(max(point[1] / _SLOPE, -_LONGEST_MOVE), _LONGEST_MOVE)
+            place += min(max(point[1] / max(slope, 0.3), -_LONGEST_MOVE), _LONGEST_MOVE)
     result = result or (1.0, binding)
     move_to(result[0])
     return result

@@ -12,7 +12,7 @@ from limpet.repairing.kinds import Kind, at_once
 STEPS = 12
 RATE = 0.12
 """Adam's learning rate, as a share of the size of the change."""
-WEIGHT = 0.7
+WEIGHT = 1.2
 """Of a kind at its limit, against the task. It grows with the drift, up to `_MOST` times."""
 _MOST, _FAR_UNDER, _EVERY = 4.0, 0.5, 4
 

@@ -56,13 +56,14 @@ class Path:
             for _, b in pairs
         ]
         self.correction: Correction | None = None
-        self._corrected_at = 0.0
+        self.fraction = self._corrected_at = 0.0
 
     def move_to(self, fraction: float) -> None:
         """At 1 the model is its base, and without a correction, at 0 it is as it came."""
         for upper in self._uppers:
             upper.weight.detach().copy_(upper.tuned)
         self._projection.move_to(fraction)
+        self.fraction = fraction
         if self.correction is not None:
             self.correction.add_to_weights(min((1 - fraction) / (1 - self._corrected_at), 1))
 

@@ -10,7 +10,7 @@ from tqdm import tqdm
 from limpet.limit.keep import Keep
 from limpet.limit.projection.changes import Change, find_changes
 from limpet.limit.projection.moments import Moments
-from limpet.limit.projection.positions import weighted
+from limpet.limit.projection.positions import POSITIONS, weighted
 from limpet.limit.projection.sweep import plan
 from limpet.support.precision import widen
 
@@ -36,7 +36,9 @@ class Projection:
         model: With the tuned weights, which are copied to the CPU. It must not be sharded.
         origins: From `adapter_origins` or `base_origins`.
         new: Batches of the new task. Only the first few are read.
-        old: Those of each kind, which weighs in inverse proportion to its `max_drift`.
+        old: Those of each kind.
+        weights: Each kind's part in O. By default, the inverse of its `max_drift`.
+        positions: How many tokens to read for N, and for O by weight. By default, 2,048 a kind.
 
     Reference: Jin et al., "Dataless knowledge fusion by merging weights of language models",
     2023, whose closed form this is, for a model and its own base.
@@ -48,16 +50,18 @@ class Projection:
         origins: Iterable[tuple[Tensor, Tensor]],
         new: Keep,
         old: Mapping[str, Keep],
+        *,
+        weights: Mapping[str, float] | None = None,
+        positions: int | None = None,
     ) -> None:
         self._model = model
         self.changes = find_changes(model, origins)
-        weights = {name: 1 / (kind.max_drift or 1.0) for name, kind in old.items()}
-        self._new = weighted(model, new, 1.0)
-        self._old = [
-            batch
-            for name, kind in old.items()
-            for batch in weighted(model, kind, weights[name] / sum(weights.values()))
-        ]
+        weights = weights or {name: 1 / (kind.max_drift or 1.0) for name, kind in old.items()}
+        self._new = weighted(model, new, 1.0, positions or POSITIONS)
+        self._old = []
+        for name, kind in old.items():
+            share = weights[name] / sum(weights.values())
+            self._old += weighted(model, kind, share, positions * share if positions else POSITIONS)
         size = sum(parameter.nbytes for parameter in model.parameters())
         self._budget = max(LEAST_BYTES, int(SHARE_OF_MODEL * size))
         self._known = {
@@ -90,7 +94,7 @@ class Projection:
         solved: dict[Change, list[Tensor]] = {}
         groups = plan(self._model, list(matrices), self._new + self._old, self._budget)
         for group in tqdm(
-            groups if matrices else [], "Projecting", disable=None, delay=2, leave=False
+            groups if matrices else [], "limpet: projecting", disable=None, delay=2, leave=False
         ):
             moments = [Moments() for _ in group.inputs]
             for fraction, batches in ((1.0, self._old), (0.0, self._new)):

@@ -39,12 +39,12 @@ class Weighted:
         return weights * (self.share / weights.sum().clamp(min=1e-20))
 
 
-def weighted(model: nn.Module, keep: Keep, share: float) -> list[Weighted]:
+def weighted(model: nn.Module, keep: Keep, share: float, most: float = POSITIONS) -> list[Weighted]:
     """The kind's first batches, which have that share of the weight together."""
     chosen, total = [], 0
     for batch, positions in _with_positions(model, keep):
         chosen.append((batch, positions))
-        if (total := total + _size(batch, positions)) >= POSITIONS:
+        if (total := total + _size(batch, positions)) >= most:
             break
     return [Weighted(b, keep.forward, share * _size(b, p) / max(total, 1), p) for b, p in chosen]
 
