@@ -213,3 +213,14 @@ def test_mistakes_are_refused_before_any_step(run, tmp_path):
     with pytest.raises(errors.BadValueError, match="this run has none"):
         based.train(1)
     assert limited.steps == based.steps == 0
+
+
+def test_a_limit_refuses_to_go_on_with_another_model(run, tmp_path):
+    limited = run(tmp_path, None, keep={"old": two.OLD})
+    limited.train(1)
+    if run is Lightning:
+        limited.module = two.Module()
+    else:
+        limited.ours.model = two.Model(two.network())
+    with pytest.raises(errors.BadValueError, match="another model"):
+        limited.train(1)

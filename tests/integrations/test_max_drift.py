@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+import warnings
 from unittest import mock
 
 import lightning
@@ -104,6 +105,11 @@ def test_one_argument_keeps_the_limit_saves_that_model_and_resumes_exactly(tmp_p
     monkeypatch.delattr(protection, "own_kinds")  # nothing is written again
     resumed, _ = trained(str(tmp_path / "checkpoint-35"))
     torch.testing.assert_close(weights(resumed.model), weights(model), rtol=0, atol=0)
+    keep = {"documents": limpet.Keep(max_drift=LIMIT / 5)}
+    tighter = writer(tmp_path / "tighter", tiny.model(r=2), {"keep": keep}, max_steps=36)
+    with warnings.catch_warnings(action="ignore", category=errors.PulledBackWarning):
+        tighter.train(str(tmp_path / "checkpoint-35"))
+    assert tighter.drift() <= LIMIT / 5
     (tmp_path / "checkpoint-35/limit.safetensors").write_bytes(b"cut off")
     with pytest.raises(errors.UnreadableError, match=r"limit\.safetensors"):
         resumed.train(str(tmp_path / "checkpoint-35"))

@@ -1,8 +1,10 @@
 """`DriftLimit` in a hand-written loop, judged by brute force on inputs that it never saw."""
 
 import copy
+import itertools
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -132,8 +134,7 @@ def test_a_later_kind_is_compared_with_later_weights_and_the_first_stays_put():
 
 
 def test_a_second_run_stays_near_the_base_and_keeps_the_first_ones_skill():
-    names = [name for name, layer in network().named_modules() if isinstance(layer, nn.Linear)]
-    model = get_peft_model(network(), LoraConfig(r=3, target_modules=names))
+    model = with_lora(network())
     first = limpet.DriftLimit(model, {"old": kept()}, LIMIT)
     train(model, first, 100)
     first.finish()
@@ -211,6 +212,52 @@ def test_a_model_that_runs_only_under_autocast_is_measured_so():
     assert limit.report().drift > 0
 
 
+def with_lora(model):
+    names = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]
+    return get_peft_model(model, LoraConfig(r=3, target_modules=names))
+
+
+@pytest.mark.filterwarnings("ignore::limpet.errors.PulledBackWarning")
+def test_a_change_that_moves_no_weight_is_measured_after_finish():
+    limit = limpet.DriftLimit(model := with_lora(network()), {"old": kept(count=512)}, LIMIT)
+    train(model, limit, 20)
+    assert limit.finish() is limit.finish() is limit.report()
+    for layer in model.modules():
+        if hasattr(layer, "scale_layer"):
+            layer.scale_layer(3)
+    assert limit.report().drift > 2 * LIMIT
+    limit.finish()
+    assert true_drift(network(), model, 0.0) < 1.3 * LIMIT
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_finish_works_in_the_callers_mode(mode):
+    model = network()
+    list(model.parameters())[-1].requires_grad_(False)
+    limit = limpet.DriftLimit(model, {"old": kept(count=512)}, LIMIT, autocast=torch.bfloat16)
+    list(model.parameters())[-1].data[0] += 1.5
+    with mode(), pytest.warns(errors.PulledBackWarning, match="distillation found"):
+        limit.finish()
+    assert true_drift(network(), model, 0.0) < 1.3 * LIMIT
+
+
+class Tokens(nn.Embedding):
+    def forward(self, input_ids):
+        return super().forward(input_ids).mean(1)
+
+
+def token_batches(seed=0):
+    rows = torch.randint(9, (64, 5), generator=torch.Generator().manual_seed(seed))
+    return [{"input_ids": each} for each in rows.split(8)]
+
+
+def test_reports_quote_examples_through_decode():
+    keep = Keep(token_batches(), decode=lambda ids: ["abcdefghi"[each] for each in ids])
+    limit = limpet.DriftLimit(Tokens(9, 3), {"old": keep})
+    for report in (limit.report(), limit.finish()):
+        assert report.kinds["old"].worst[0].tokens[0].text in set("abcdefghi")
+
+
 class TestResuming:
     @pytest.fixture(scope="class")
     @staticmethod
@@ -256,6 +303,49 @@ class TestResuming:
         with pytest.raises(errors.MismatchError, match="beside other weights"):
             limit.backward()
 
+    def test_a_class_that_was_added_is_no_part_of_the_reference(self):
+        def grown(model):
+            head, old = nn.Linear(32, 4), model[-1]
+            head.weight.data[:3], head.bias.data[:3] = old.weight.data, old.bias.data
+            model[-1] = head
+            return model
+
+        limit = limpet.DriftLimit(model := network(), {"old": kept(count=512)})
+        train(grown(model), limit, 3)
+        resumed = limpet.DriftLimit(twin := copy.deepcopy(model), {"old": kept(count=512)})
+        resumed.load_state_dict(limit.state_dict())
+        assert resumed.report().drift == pytest.approx(limit.report().drift)
+        torch.testing.assert_close(twin.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+    def test_an_adapter_may_come_after_the_limit(self):
+        def started():
+            limit = limpet.DriftLimit(model := network(), {"old": kept(count=512)})
+            return with_lora(model), limit
+
+        (model, limit), (twin, resumed) = started(), started()
+        train(model, limit, 3)
+        twin.load_state_dict(model.state_dict())
+        resumed.load_state_dict(limit.state_dict())
+        assert resumed.report().drift == pytest.approx(limit.report().drift)
+
+    def test_own_kinds_take_changes_and_never_stand_in_for_the_callers(self):
+        own = {name: Keep(token_batches(), private=False, max_drift=0.3) for name in "abc"}
+        state = limpet.DriftLimit(model := Tokens(9, 3), own).state_dict()
+        resumed = limpet.DriftLimit(model, {})
+        resumed.load_state_dict(state, changes={"a": Keep(max_drift=0.01), "b": None})
+        assert {name: b.limit for name, b in resumed.budgets.items()} == {"a": 0.01, "c": 0.3}
+        with pytest.raises(errors.MismatchError, match="did not keep the kind 'd'"):
+            resumed.load_state_dict(state, changes={"d": Keep(max_drift=0.01)})
+        with pytest.raises(errors.MismatchError, match="are not those"):
+            limpet.DriftLimit(model, {"a": token_batches(1)}).load_state_dict(state)
+
+    def test_public_examples_that_a_file_cannot_hold_are_given_again(self):
+        keep = {"old": Keep(kept(count=128), private=False)}
+        state = through_a_file(limpet.DriftLimit(network(), keep).state_dict())
+        limpet.DriftLimit(network(), keep).load_state_dict(state)
+        with pytest.raises(errors.MismatchError, match="give the same ones again"):
+            limpet.DriftLimit(network(), {}).load_state_dict(state)
+
 
 class TestSampling:
     def rows(self, examples):
@@ -279,6 +369,34 @@ class TestSampling:
         assert [held_out, train] == self.rows(loader)
         assert len(held_out + train) <= 4096
         assert min(held_out) < 1000 < 19_000 < max(held_out)
+
+    def test_a_loaders_own_generator_is_neither_drawn_from_nor_depended_on(self):
+        rows, draws = TensorDataset(points(5000, 0, 1)), torch.Generator()
+        sampler = torch.utils.data.RandomSampler(rows, generator=draws)
+        loader = DataLoader(rows, batch_sampler=torch.utils.data.BatchSampler(sampler, 500, False))
+        first, state = self.rows(loader), draws.manual_seed(5).get_state()
+        assert self.rows(loader) == first
+        limpet.DriftLimit(network(), {}, new=DataLoader(rows, 8, shuffle=True, generator=draws))
+        assert draws.get_state().equal(state)
+
+    def test_an_endless_sampler_is_read_in_part(self):
+        places = (i % 64 if i < 10**6 else 1 / 0 for i in itertools.count())
+        loader = DataLoader(TensorDataset(points(64, 0, 1)), 1024, sampler=places)
+        assert sum(map(len, self.rows(loader))) == 64
+
+    def test_arrays_tell_batches_apart(self):
+        def forward(model, batch):
+            return model(torch.from_numpy(batch[0])), batch[1]
+
+        batches = [
+            (np.array(x.tolist(), "float32"), torch.zeros(8).long()) for x in kept()[0].split(8)
+        ]
+        budget = limpet.DriftLimit(network(), Keep(batches * 2, forward=forward)).budgets["kept"]
+        assert budget.drift.examples + budget.teacher.examples == 64
+
+    def test_numpy_is_not_needed(self, monkeypatch):
+        monkeypatch.setattr(torch.Tensor, "numpy", None)
+        assert all(self.rows(kept(count=16)))
 
     def test_an_endless_stream_is_read_in_part(self):
         class Endless(IterableDataset):

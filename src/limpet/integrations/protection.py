@@ -109,6 +109,8 @@ class Protection:
     def start(self, run: Run, checkpoint: Checkpoint | None = None) -> None:
         """Add the kinds before the first run, and take a checkpoint's state."""
         self._stepped = False
+        if self.limit is not None:
+            self._limit_of(run)
         if self.max_drift is not None and checkpoint is not None:
             self._require_resumable(checkpoint)
         if self.max_drift is not None and not self._started:
@@ -116,7 +118,7 @@ class Protection:
         if checkpoint is not None:
             self.load_penalty(checkpoint)
             if self.limit is not None and checkpoint.limit is not None:
-                self.limit.load_state_dict(checkpoint.limit)
+                self.limit.load_state_dict(checkpoint.limit, changes=self._changes)
         self._started = True
 
     def load_penalty(self, checkpoint: Checkpoint) -> None:
@@ -212,6 +214,11 @@ class Protection:
                 batch_size=run.batch_size,
                 autocast=run.autocast,
                 seed=run.seed,
+            )
+        elif set(self.limit.model.parameters()).isdisjoint(run.model.parameters()):
+            raise BadValueError(
+                "The limit belongs to another model than the one that is trained. Create a new "
+                "trainer or callback for each model."
             )
         return self.limit
 

@@ -6,7 +6,14 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
-from limpet.distributed.fsdp import Sharding, local, processes_of, shard_for, sharded_parameters
+from limpet.distributed.fsdp import (
+    Sharding,
+    is_sharded,
+    local,
+    processes_of,
+    shard_for,
+    sharded_parameters,
+)
 from limpet.errors import MismatchError
 from limpet.support.quantised import is_quantised
 from limpet.weights.parameters import named_parameters
@@ -73,29 +80,31 @@ class Anchor:
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        """The model has these weights in the block."""
-        pairs = [(leading_part(weight, value), value) for weight, value in self.pairs()]
-        present = [weight.to("cpu", copy=True) for weight, _ in pairs]
+        """The model has these weights in the block, and a head lacks the classes that it gained."""
+        pairs = [(weight, leading_part(weight, value), value) for weight, value in self.pairs()]
+        present = [(weight.data, part.to("cpu", copy=True)) for weight, part, _ in pairs]
         try:
             with editing(self._model):
-                for weight, value in pairs:
-                    weight.copy_(value)
+                for weight, part, value in pairs:
+                    part.copy_(value)
+                    if part.shape != weight.shape and not is_sharded(self._model):
+                        weight.data = part.contiguous()
             yield
         finally:
             with editing(self._model):
-                for (weight, _), value in zip(pairs, present, strict=True):
-                    weight.copy_(value)
+                for (weight, part, _), (grown, value) in zip(pairs, present, strict=True):
+                    part.copy_(value)
+                    if grown.shape != weight.shape:
+                        weight.data = grown
 
     def whole(self) -> dict[str, Tensor]:
-        """Copies, unsharded. Every process of a sharded model calls it."""
-        if (sharding := Sharding.of(self._model)) is None:
-            return {name: value.clone() for name, value in self._values.items()}
+        """Unsharded copies of those that the model still has. If it is sharded, all call this."""
         self.pairs()
-        weights = _weights(self._model)
-        return {
-            name: sharding.shard(weights[name]).join(value).to("cpu", copy=True)
-            for name, value in self._values.items()
-        }
+        weights, sharding = _weights(self._model), Sharding.of(self._model)
+        values = {name: value for name, value in self._values.items() if name in weights}
+        if sharding is not None:
+            values = {name: sharding.shard(weights[name]).join(v) for name, v in values.items()}
+        return {name: value.to("cpu", copy=True) for name, value in values.items()}
 
 
 def leading_part(weight: Tensor, value: Tensor) -> Tensor:
@@ -111,6 +120,7 @@ def editing(model: nn.Module) -> Iterator[None]:
         stack.enter_context(torch.no_grad())
         if (sharding := Sharding.of(model)) is not None:
             sharding.reshard()
+        stack.callback(torch.clear_autocast_cache)  # a caller's autocast would reuse the old ones
         yield
 
 

@@ -164,6 +164,11 @@ class Budget:
     def step(self) -> None:
         """Call it after each `optimizer.step()`. Now and then it measures and sets the strength."""
         progress = self._progress
+        if not progress.steps:  # the processes' batches may differ, and their schedules must not
+            schedule = self._pace, self._controller.response, progress.owed
+            self._pace, self._controller.response, progress.owed = self.processes.gather(schedule)[
+                0
+            ]
         progress.steps += 1
         if progress.steps - progress.measured_at >= self._steps_between():
             examples = self._subsample

@@ -10,19 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from limpet.data.batches import Batch
-from limpet.distributed.fsdp import is_sharded, local, processes_of, sharded_parameters
+from limpet.distributed.fsdp import is_sharded, processes_of
 from limpet.distributed.processes import Processes
-from limpet.distributed.replicas import average_gradients, broadcast_weights
+from limpet.distributed.replicas import broadcast_weights
 from limpet.drift import Report
 from limpet.errors import BadTypeError, BadValueError, MismatchError
 from limpet.limit import checkpoint, sampling
 from limpet.limit.anchor import Anchor, Checksums, checksums, first_difference
 from limpet.limit.budget import Budget
 from limpet.limit.keep import Keep, as_kinds
-from limpet.limit.kind import Kind, new_drift, pace, recorded, require_precision
+from limpet.limit.kind import Kind, new_drift, pace, probe, recorded, require_precision
 from limpet.limit.notes import cost_notes
 from limpet.limit.projection import Projection
-from limpet.limit.pull_back import pull_back
+from limpet.limit.pull_back import average_unsharded_gradients, measure, pull_back
 from limpet.penalty import Penalty
 from limpet.support.arguments import check_count, check_number
 from limpet.support.autocast import autocast_forward
@@ -103,7 +103,7 @@ class DriftLimit:
         self._group, self._autocast, self._seed, self._steps = group, autocast, seed, steps
         self._kinds: dict[str, Kind] = {}
         self._frozen: ExitStack | None = None
-        self._finished: tuple[Checksums, Report] | None = None
+        self._finished: tuple[tuple[Checksums, float], Report] | None = None
         self._expected: Checksums | None = None
         self._penalty_was_empty = penalty is not None and not penalty.tasks
         broadcast_weights(model, self._processes)
@@ -133,16 +133,13 @@ class DriftLimit:
         pass the scale.
         """
         budgets, distilled = self._before_step(), False
-        for budget in budgets:  # one graph at a time
-            with self._mixed_precision(), torch.enable_grad():
+        with self._mixed_precision(), torch.enable_grad():
+            for budget in budgets:  # one graph at a time
                 if (loss := budget.loss()).requires_grad:
                     (scale * loss).backward()
                     distilled = True
-        if distilled and (processes := budgets[0].processes).size > 1:
-            with sharded_parameters(self.model):  # FSDP has averaged those that it shards
-                replicated = [p for p in self.model.parameters() if local(p) is p]
-            if trainable := [p for p in replicated if p.requires_grad]:
-                average_gradients(trainable, processes)
+        if distilled:
+            average_unsharded_gradients(self.model, budgets[0].processes)
         if self.penalty is not None:
             self.penalty.backward(scale)
 
@@ -163,10 +160,10 @@ class DriftLimit:
     def report(self) -> Report:
         """Measure each kind on the examples that were set aside. The weights stay as they are."""
         self._started()
-        if self._finished is not None and self._finished[0] == checksums(self.model):
+        if self._finished is not None and self._finished[0] == self._fingerprint():
             return self._finished[1]
         with self._mixed_precision():
-            return self._report({n: b.drift.report(limit=b.limit) for n, b in self.budgets.items()})
+            return self._report(measure(self.budgets, self._decoders))
 
     def finish(self) -> Report:
         """Bring every kind a standard error under its limit, if it is not, and report on them.
@@ -179,7 +176,7 @@ class DriftLimit:
         if self._frozen is not None:
             self._frozen.close()
             self._frozen = None
-        is_known = self._finished is not None and self._finished[0] == checksums(self.model)
+        is_known = self._finished is not None and self._finished[0] == self._fingerprint()
         if self._finished is None or not all(processes.gather(is_known)):
             _LOG.info("Measuring the drift")
             with self._mixed_precision():
@@ -190,10 +187,11 @@ class DriftLimit:
                     projection=self._projection if projects else None,
                     margin=True,
                     tolerated=_SMALL_MOVE,
+                    decoders=self._decoders,
                 )
             for name, report in reports.items():
                 self._kinds[name].budget.record(report.drift)
-            self._finished = checksums(self.model), self._report(reports, note)
+            self._finished = self._fingerprint(), self._report(reports, note)
         return self._finished[1]
 
     def logs(self) -> dict[str, float]:
@@ -215,16 +213,19 @@ class DriftLimit:
         processes_of(self.model).require_all("limit.state_dict")
         return checkpoint.encode(self.model, self._kinds)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(
+        self, state: Mapping[str, Any], *, changes: Mapping[str, Keep | None] | None = None
+    ) -> None:
         """Go on from a `state_dict`. The limit must have been given the same examples again.
 
-        A model's own kinds need not be given. Load the model's weights too, before the next step.
+        A model's own kinds need not be given. In `changes`, `Keep(max_drift=...)` gives one
+        another limit, and `None` drops it. Load the model's weights too, before the next step.
         """
         with self._processes.all_or_none(), self._mixed_precision():
             if "limpet.Budget" in state:
                 kinds, expected = self._from_budget(state), None
             else:
-                stored, expected = checkpoint.decode(self.model, state, self._kinds)
+                stored, expected = checkpoint.decode(self.model, state, self._kinds, changes or {})
                 kinds = {name: self._restored(name, each) for name, each in stored.items()}
                 if (
                     expected is not None
@@ -236,14 +237,17 @@ class DriftLimit:
         self._set_strength()
         self._freeze()
 
-    @staticmethod
-    def private_kinds(state: Mapping[str, Any]) -> list[str]:
-        """The kinds whose examples must be given again before `load_state_dict`."""
-        return [] if "limpet.Budget" in state else checkpoint.private_kinds(state)
-
     @property
     def _processes(self) -> Processes:
         return processes_of(self.model, self._group)
+
+    @property
+    def _decoders(self) -> dict[str, Any]:
+        return {name: kind.keep.decode for name, kind in self._kinds.items()}
+
+    def _fingerprint(self) -> tuple[Checksums, float]:
+        with self._mixed_precision():
+            return checksums(self.model), probe(self._started()[0])
 
     def _mixed_precision(self) -> Any:
         return autocast_forward(self.model, self._autocast)

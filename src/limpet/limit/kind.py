@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from limpet.data.batches import Batch
-from limpet.distributed.fsdp import processes_of
+from limpet.distributed.fsdp import is_sharded, processes_of
 from limpet.distributed.processes import Processes
 from limpet.drift import Drift
 from limpet.errors import BadValueError
@@ -20,6 +20,7 @@ from limpet.limit.caching import cached_drift
 from limpet.limit.controller import TARGET
 from limpet.limit.keep import Keep
 from limpet.limit.sampling import Split
+from limpet.support.seeding import seeded
 from limpet.weights.base_model import adapters_off
 from limpet.weights.digest import model_digest
 
@@ -73,6 +74,17 @@ def pace(drift: Drift, batch_size: int, processes: Processes) -> float:
     if predictions < _FEW_PREDICTIONS * examples:
         return max(batch_size / 2, 2)
     return max(batch_size / 8, 0.5, _LEAST_PREDICTIONS * examples / predictions)
+
+
+def probe(budget: Budget) -> float:
+    """One example's drift. It shows changes that no checksum does, as of an adapter's scale."""
+    drift = budget.teacher or budget.drift
+    with seeded(), torch.no_grad():
+        if is_sharded(drift.model):
+            return drift.measure(1).mean
+        # Of the held-out examples, another process may have none and so see no change.
+        is_shared_out = budget.teacher is None and budget.processes.size > 1
+        return 0.0 if is_shared_out else float(drift.loss(1, start=0))
 
 
 def require_precision(

@@ -8,12 +8,14 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from limpet.distributed.deepspeed import partitioned, update_partitions
-from limpet.distributed.fsdp import local
+from limpet.distributed.fsdp import local, sharded_parameters
+from limpet.distributed.processes import Processes
 from limpet.distributed.replicas import average_gradients, broadcast_weights
 from limpet.drift import KindReport
+from limpet.drift.summary import Decode
 from limpet.errors import NotFiniteError, OverLimitError, PulledBackWarning
 from limpet.limit.anchor import editing, leading_part
 from limpet.limit.projection import Projection
@@ -41,6 +43,7 @@ def pull_back(
     projection: Callable[[], Projection] | None = None,
     margin: bool = False,
     tolerated: float = 0.0,
+    decoders: Mapping[str, Decode | None] | None = None,
 ) -> tuple[Reports, str | None]:
     """Each kind's report once all are within their limits, and what was done to get there.
 
@@ -49,7 +52,7 @@ def pull_back(
     of distillation find a point to interpolate towards. With `margin`, the drift stays a standard
     error under the limit. A move of more than `tolerated` of the way warns.
     """
-    kinds = _Kinds(budgets, margin)
+    kinds = _Kinds(budgets, margin, decoders or {})
     reached = kinds.measure()
     if (excess := kinds.excess(reached)) <= 1:
         return reached, None
@@ -75,20 +78,29 @@ def pull_back(
     return reports, message
 
 
+def measure(budgets: Mapping[str, "Budget"], decoders: Mapping[str, Decode | None]) -> Reports:
+    return {
+        name: budget.drift.report(limit=budget.limit, decode=decoders.get(name))
+        for name, budget in budgets.items()
+    }
+
+
 def _described(report: KindReport, name: str) -> str:
     kind = f" on {name!r}" if name else ""
     return f"{report.drift:.3g} ± {report.error:.2g}{kind}, for a limit of {report.limit:g}"
 
 
 class _Kinds:
-    def __init__(self, budgets: Mapping[str, "Budget"], margin: bool) -> None:
-        self.budgets, self._margin = budgets, margin
+    def __init__(
+        self, budgets: Mapping[str, "Budget"], margin: bool, decoders: Mapping[str, Decode | None]
+    ) -> None:
+        self.budgets, self._margin, self._decoders = budgets, margin, decoders
         first = next(iter(budgets.values()))
         self.model, self.processes = first.drift.model, first.processes
 
     def measure(self) -> Reports:
         """The first process's, in case they have measured other examples."""
-        reports = {name: each.drift.report(limit=each.limit) for name, each in self.budgets.items()}
+        reports = measure(self.budgets, self._decoders)
         if not all(math.isfinite(each.drift) for each in reports.values()):
             raise NotFiniteError(
                 "The drift is not finite: training diverged. Lower the learning rate."
@@ -191,7 +203,7 @@ def _descent(kinds: _Kinds, reached: KindReport, name: str) -> _Line:
     gradients, found = [p.grad for p in parameters], None
     usable = all(each.teacher for each in kinds.budgets.values()) and not partitioned(kinds.model)
     try:
-        for number in range(_ROUNDS if usable else 0):
+        for number in range(_ROUNDS if usable and parameters else 0):
             reports = kinds.measure()
             over = [each for each in reports if kinds.excess({each: reports[each]}) > _CLOSE_ENOUGH]
             if kinds.excess(reports) <= 1:
@@ -220,14 +232,22 @@ def _descent(kinds: _Kinds, reached: KindReport, name: str) -> _Line:
     )
 
 
+def average_unsharded_gradients(model: nn.Module, processes: Processes) -> None:
+    """After a backward pass outside DDP's. FSDP has averaged those that it shards."""
+    with sharded_parameters(model):
+        replicated = [p for p in model.parameters() if p.requires_grad and local(p) is p]
+    if replicated and processes.size > 1:
+        average_gradients(replicated, processes)
+
+
 def _distil(kinds: _Kinds, budget: "Budget", parameters: Sequence[Tensor], step: int) -> None:
     """A step of Polyak's length, which would take a tenth off a linear drift."""
     assert budget.teacher is not None
     for parameter in parameters:
         parameter.grad = None
-    with torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad():
         (loss := budget.teacher.loss(16, start=16 * step)).backward()
-    average_gradients([p for p in parameters if local(p) is p], kinds.processes)
+    average_unsharded_gradients(kinds.model, kinds.processes)
     moved = [(local(p), local(p.grad)) for p in parameters if p.grad is not None]
     own = sum(float(widen(gradient).square().sum()) for _, gradient in moved)
     squares = kinds.processes.gather(own)

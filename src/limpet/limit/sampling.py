@@ -1,8 +1,12 @@
 """Reading a bounded part of a kind's examples, without duplicates, and setting some aside."""
 
+import ctypes
 import hashlib
+import pickle
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -51,8 +55,11 @@ class _Hashed(NamedTuple):
 def shared_split(model: nn.Module, name: str, keep: Keep, processes: Processes) -> Split:
     """Of the first process's examples, so that none trains on what another sets aside."""
     with processes.all_or_none():
+        # A loader of Accelerate waits for the other processes to read theirs.
+        if processes.rank == 0 or isinstance(keep.examples, DataLoader):
+            keep = _read(name, keep)
         with whole_weights(model):
-            own = split(model, name, keep) if processes.rank == 0 else None
+            own = _split(model, name, keep) if processes.rank == 0 else None
         first = processes.gather(own)[0]
     assert first is not None
     return first
@@ -60,9 +67,28 @@ def shared_split(model: nn.Module, name: str, keep: Keep, processes: Processes) 
 
 def split(model: nn.Module, name: str, keep: Keep) -> Split:
     """The same examples give the same split, whatever the random streams hold."""
+    return _split(model, name, _read(name, keep))
+
+
+def _read(name: str, keep: Keep) -> Keep:
+    """With lists of batches. Those that a model wrote are bounded and in order already."""
+
+    def read(batches: Any) -> list[Batch]:
+        _require_batches(name, keep, batches)
+        with _seeded(batches):
+            drawn = batches if isinstance(batches, list) and not keep.private else _drawn(batches)
+        _require_batches(name, keep, drawn)
+        return drawn
+
+    held_out = [] if keep.held_out is None else read(keep.held_out)
+    return replace(keep, examples=read(keep.examples), held_out=held_out)
+
+
+def _split(model: nn.Module, name: str, keep: Keep) -> Split:
     seen: set[bytes] = set()
-    held_out = [] if keep.held_out is None else _distinct(model, name, keep, keep.held_out, seen)
-    train = _distinct(model, name, keep, keep.examples, seen)
+    held_out, train = (
+        _distinct(model, keep, each, seen) for each in (keep.held_out, keep.examples)
+    )
     if not held_out:
         train, held_out = _set_aside(train)
     if not (train and held_out):
@@ -78,7 +104,8 @@ def first_batches(batches: Iterable[Batch] | None) -> list[Batch]:
     """Copies of a few. An iterator is left alone, for the training loop may need all of it."""
     if batches is None or isinstance(batches, Iterator):
         return []
-    with seeded():
+    check_data_arguments(batches, None, None)
+    with _seeded(batches):
         first = islice(_shuffled(batches, random.Random(0)) or batches, _NEW_BATCHES)
         return [to_device(batch, _CPU, copy=True, widened=False) for batch in first]
 
@@ -124,16 +151,10 @@ def _enough(batches: Sequence[Batch], times: int) -> list[Batch]:
     return list(batches)
 
 
-def _distinct(
-    model: nn.Module, name: str, keep: Keep, batches: Any, seen: set[bytes]
-) -> list[_Hashed]:
+def _distinct(model: nn.Module, keep: Keep, drawn: list[Batch], seen: set[bytes]) -> list[_Hashed]:
     """Without the examples whose hashes are in `seen`, which gains the others."""
-    _require_batches(name, keep, batches)
     runner, found = Runner(unwrap(model), keep.forward), []
     cutting = Cutting(runner, whole_batches=keep.whole_batches)
-    with seeded():
-        drawn = _drawn(batches) if keep.private else list(batches)
-    _require_batches(name, keep, drawn)
     with torch.inference_mode(False), torch.enable_grad(), evaluating(model):
         for batch in (part for each in drawn for part in unpacked(each, pad=keep.forward is None)):
             if is_empty(batch):
@@ -162,6 +183,18 @@ def _require_batches(name: str, keep: Keep, batches: Any) -> None:
     check_data_arguments(batches, keep.likelihood, keep.forward)
 
 
+@contextmanager
+def _seeded(batches: Any) -> Iterator[None]:
+    """As `seeded`, with a loader's own generators too, which training may draw from as well."""
+    owners = [batches, *(getattr(batches, name, None) for name in ("sampler", "batch_sampler"))]
+    with seeded(), ExitStack() as stack:
+        for owner in (*owners, getattr(owners[-1], "sampler", None)):
+            if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
+                stack.callback(generator.set_state, generator.get_state())
+                generator.manual_seed(0)
+        yield
+
+
 def _drawn(batches: Iterable[Batch]) -> list[Batch]:
     """Copies, in random order, drawn evenly from all or from the start of a long stream."""
     draws, kept, most, read = random.Random(0), list[Batch](), MOST_EXAMPLES, 0
@@ -186,7 +219,8 @@ def _shuffled(batches: Iterable[Batch], draws: random.Random) -> Iterable[Batch]
         return None
     if batches.batch_size is None or type(batches).__iter__ is not DataLoader.__iter__:
         return None
-    places = sorted(batches.sampler)
+    size = len(batches.dataset) if isinstance(batches.dataset, Sized) else 0
+    places = sorted(islice(batches.sampler, max(size, _MOST_READ)))  # which may have no end
     places = draws.sample(places, len(places))
     return DataLoader(
         batches.dataset, batches.batch_size, sampler=places, collate_fn=batches.collate_fn
@@ -207,10 +241,24 @@ def _hash(example: Batch) -> bytes:
     digest = hashlib.blake2b(digest_size=16)
     for tensor in tensors(example):
         for part in tensor.unbind() if tensor.is_nested else [tensor.to_dense()]:
-            digest.update(part.flatten().contiguous().view(torch.uint8).numpy())
-    plain = [leaf for leaf in leaves(example) if isinstance(leaf, str | int | float | list | tuple)]
+            values = part.cpu().contiguous()  # and not `numpy()`, for NumPy is optional
+            digest.update(ctypes.string_at(values.data_ptr(), values.nbytes))
+    plain = []
+    for leaf in leaves(example):
+        if isinstance(leaf, str | int | float | list | tuple):
+            plain.append(leaf)
+        elif leaf is not None and not tensors(leaf):
+            digest.update(_serialised(leaf))
     digest.update(repr(plain).encode())
     return digest.digest()
+
+
+def _serialised(leaf: Any) -> bytes:
+    """An array, an image or another object that `forward=` reads."""
+    try:
+        return pickle.dumps(leaf, protocol=4)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return repr(getattr(leaf, "__dict__", leaf)).encode()
 
 
 def _unpadded(example: Mapping[Any, Any], key: Any) -> Any:
