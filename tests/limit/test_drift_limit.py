@@ -186,6 +186,26 @@ def test_distillation_finds_the_limit_where_the_first_weights_are_over_it():
     assert 0.5 * LIMIT < true_drift(network(), model, 0.0) < 1.15 * LIMIT
 
 
+@pytest.mark.filterwarnings("ignore::limpet.errors.PulledBackWarning")
+@pytest.mark.parametrize("distils", [True, False])
+def test_a_second_run_that_began_near_the_limit_keeps_what_it_learned(distils):
+    torch.manual_seed(0)
+    model, used = nn.Linear(6, 3), torch.arange(6) < 5
+    first, old = copy.deepcopy(model), [batch * used for batch in kept(count=512)]
+    penalty = None if distils else limpet.Penalty(model, limpet.DiagonalFisher(), strength=1.0)
+    limit = limpet.DriftLimit(model, {"old": old}, LIMIT, penalty=penalty)
+    model.bias.data[0] += 2
+    limit.finish()
+    limit.add("later", Keep(old, max_drift=1.0))
+    model.bias.data[0] += 0.2
+    model.weight.data[:, 5] += 1  # which no old input uses
+    limit.finish()
+    fresh = points(4000, 0.0, 99) * used
+    assert 0.5 * LIMIT < divergences(first(fresh), model(fresh)).mean() < 1.15 * LIMIT
+    learned = (model.weight - first.weight)[:, 5].mean().item()
+    assert learned == pytest.approx(1) if distils else learned < 0.5
+
+
 def test_a_limit_out_of_reach_leaves_the_trained_weights():
     model = network().requires_grad_(False)
     list(model.parameters())[-1].requires_grad_(True)

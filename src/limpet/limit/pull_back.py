@@ -48,9 +48,10 @@ def pull_back(
     """Each kind's report once all are within their limits, and what was done to get there.
 
     The weights are interpolated towards the anchors or, for a long move, follow the `projection`,
-    which spares the new task. Where the anchors are over a limit too, as with a new class, steps
-    of distillation find a point to interpolate towards. With `margin`, the drift stays a standard
-    error under the limit. A move of more than `tolerated` of the way warns.
+    which spares the new task. Where the anchors are over a limit too, as with a new class, or near
+    it, as in a second fine-tune, steps of distillation find a point to interpolate towards. With
+    `margin`, the drift stays a standard error under the limit. A move of more than `tolerated` of
+    the way warns.
     """
     kinds = _Kinds(budgets, margin, decoders or {})
     reached = kinds.measure()
@@ -64,11 +65,17 @@ def pull_back(
         line, towards = _Line(kinds, anchors), "back to where they began"
     with line.undone_by_error():
         share, reports = _search(line, excess)
-    if kinds.excess(reports) > 1:
-        line.move_to(1)
-        line, towards = _descent(kinds, reached[worst], worst), "to a point that distillation found"
-        with line.undone_by_error():
-            share, reports = _search(line, excess)
+        is_within = kinds.excess(reports) <= 1
+        if not is_within or _lacks_room(line, share, excess):
+            line.move_to(1)
+            if (descent := _descent(kinds)) is not None:
+                with descent.undone_by_error():
+                    share, reports = _search(descent, excess)
+                towards = "to a point that distillation found"
+            elif is_within:
+                line.move_to(share)
+            else:
+                raise _out_of_reach(kinds, reached[worst], worst)
     message = (
         f"The drift had reached {_described(reached[worst], worst)}. The weights were moved "
         f"{1 - share:.1%} of the way {towards}, and it is now {reports[worst].drift:.3g}."
@@ -196,7 +203,17 @@ def _search(line: _Path, excess: float) -> tuple[float, Reports]:
     return within[0], within[2]
 
 
-def _descent(kinds: _Kinds, reached: KindReport, name: str) -> _Line:
+def _lacks_room(line: _Path, share: float, excess: float) -> bool:
+    """Whether far more was undone than the excess calls for, because the anchors have drifted."""
+    if share >= 0.5 / math.sqrt(excess):
+        return False
+    line.move_to(0)
+    at_anchors = line.kinds.excess(line.kinds.measure())
+    line.move_to(share)
+    return at_anchors > 0.5
+
+
+def _descent(kinds: _Kinds) -> _Line | None:
     """The line from weights within the limits, which steps of distillation alone have found."""
     parameters = [p for p in kinds.model.parameters() if p.requires_grad]
     start = _Line(kinds, [(local(p), local(p)) for p in parameters])
@@ -217,8 +234,12 @@ def _descent(kinds: _Kinds, reached: KindReport, name: str) -> _Line:
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = gradient
         start.move_to(1)
-    if found is not None:
-        return _Line(kinds, list(zip(map(local, parameters), found, strict=True)))
+    if found is None:
+        return None
+    return _Line(kinds, list(zip(map(local, parameters), found, strict=True)))
+
+
+def _out_of_reach(kinds: _Kinds, reached: KindReport, name: str) -> OverLimitError:
     cause = (
         "Running statistics, as of batch norm, may have moved: train under "
         "`limpet.freeze_statistics(model)`."
@@ -226,7 +247,7 @@ def _descent(kinds: _Kinds, reached: KindReport, name: str) -> _Line:
         else "A weight that the limit does not hold has changed, or the model began over the "
         "limit. Change weights only by training, or raise `max_drift`."
     )
-    raise OverLimitError(
+    return OverLimitError(
         f"The drift is {_described(reached, name)}, and moving the weights back does not bring it "
         f"within that. {cause} The weights are as training left them."
     )
