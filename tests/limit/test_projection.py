@@ -160,3 +160,8 @@ def test_a_shared_prefix_counts_once_and_padding_not_at_all():
     predicting = torch.tensor([[0, 0, 1, 0, 0], [0, 0, 0, 1, 0]]) / 2
     weights = found.weights(tokens.shape, tokens.device).view(2, 5)
     assert torch.allclose(weights, (context + predicting) / 2)
+
+
+def test_only_the_start_of_a_large_batch_of_texts_is_read():
+    batches = weighted(nn.Identity(), Keep([{"input_ids": torch.ones(64, 512)}]), 1.0, most=8)
+    assert sum(len(each.batch["input_ids"]) for each in batches) == 8

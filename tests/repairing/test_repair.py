@@ -254,3 +254,12 @@ def test_an_adapter_without_a_closed_form_is_refused_with_the_remedy(language_mo
     model = peft.get_peft_model(language_model(), peft.IA3Config(init_ia3_weights=False))
     with pytest.raises(UnsupportedError, match="Merge"):
         limpet.repair(model, [texts(16, new=True)], [texts(16, new=False)])
+
+
+def test_a_frozen_layer_that_is_never_called_is_scaled():
+    base = nn.TransformerEncoderLayer(16, 2, 8, batch_first=True).requires_grad_(False)
+    tuned = copy.deepcopy(base)
+    tuned.self_attn.out_proj.weight.normal_()
+    new, old = torch.randn(2, 64, 1, 16)
+    keep = limpet.Keep([old], forward=lambda model, batch: (model(batch)[:, 0], None))
+    assert 0.02 < limpet.repair(tuned, [new], keep, base).drift <= 0.05

@@ -29,7 +29,9 @@ def distil(correction: Correction, task: Drift, kinds: Mapping[str, Kind]) -> No
     with correction.attached():
         for step in tqdm(range(STEPS), "limpet: repairing", disable=None, delay=2, leave=False):
             optimizer.param_groups[0]["lr"] = rate * min((step + 1) / 2, 1) * (1 - step / STEPS)
-            (task.loss(at_once(task, 128)) / lost).backward(inputs=parameters)
+            if not (loss := task.loss(at_once(task, 128))).requires_grad:
+                return  # the model reads the changed weights without calling their layers
+            (loss / lost).backward(inputs=parameters)
             for name, kind in kinds.items():
                 if step % _EVERY and ratios[name] < _FAR_UNDER:
                     continue

@@ -97,8 +97,8 @@ def _adapter_origins(layer: Any) -> Iterator[tuple[Tensor, Tensor]]:
             yield from base_origins(layer.modules_to_save[name], layer.original_module)
         if name in getattr(layer, "lora_embedding_A", ()):
             yield _zeroed(layer.lora_embedding_A[name])
-        if isinstance(lower := getattr(layer, "lora_A", None), nn.ModuleDict) and name in lower:
-            yield _zeroed(lower[name].weight)
+        if isinstance(getattr(layer, "lora_A", None), nn.ModuleDict) and name in layer.lora_A:
+            yield _zeroed(layer.lora_A[name].weight)
             if layer.lora_B[name].bias is not None:
                 yield _zeroed(layer.lora_B[name].bias)
         if name in getattr(layer, "lora_magnitude_vector", ()):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from limpet.data.batches import Batch
+from limpet.data.batches import Batch, take, why_ragged
 from limpet.data.huggingface import attention_masks, is_text
 from limpet.data.nesting import is_sequence, tensors
 from limpet.data.predictions import Forward
@@ -57,13 +57,21 @@ def _size(batch: Batch, positions: tuple[Tensor, ...]) -> int:
 
 def _with_positions(model: nn.Module, keep: Keep) -> Iterator[tuple[Batch, tuple[Tensor, ...]]]:
     is_causal, prefixes = _is_causal(model), dict[tuple[int, int], int]()
-    for batch in keep.examples:
+    for batch in (part for whole in keep.examples for part in _parts(whole, keep)):
         inputs: Any = batch[0] if is_sequence(batch) else batch
         if is_causal and is_text(inputs):
             yield batch, (_causal(inputs, prefixes),)
         else:
             masks = attention_masks(inputs) if isinstance(inputs, Mapping) else ()
             yield batch, tuple((mask != 0).float().cpu() for mask in masks)
+
+
+def _parts(batch: Batch, keep: Keep) -> list[Batch]:
+    """A large batch of texts is cut, so that no more of it is read than is needed."""
+    if keep.whole_batches or not is_text(batch) or why_ragged(batch):
+        return [batch]
+    rows = max(1, POSITIONS // 2 // batch["input_ids"][0].numel())
+    return [take(batch, slice(i, i + rows)) for i in range(0, len(batch["input_ids"]), rows)]
 
 
 def _is_causal(model: nn.Module) -> bool:
