@@ -110,6 +110,15 @@ def test_a_masked_language_model_gets_masks():
     assert (batch["labels"] > 5).sum(1).tolist() == [1] * 8
 
 
+def test_a_few_long_texts_are_split_into_pieces_and_many_are_cut():
+    words = list("abcdefghhgfedcb")
+    texts = tiny.texts(prepared([" ".join(words)], max_length=6).examples)
+    assert len(texts) == 3
+    assert sorted(word for text in texts for word in text.split() if word in words) == sorted(words)
+    many = [f"{triple} a b c d e f" for triple in TRIPLES[:64]]
+    assert len(tiny.texts(prepared(many, max_length=6).examples)) == 64
+
+
 def test_an_encoder_decoder_answers_what_has_no_answer():
     sizes = {"vocab_size": 16, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
     config = transformers.T5Config(**sizes, decoder_start_token_id=0)

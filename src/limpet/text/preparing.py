@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 from torch import nn
@@ -24,6 +25,7 @@ from limpet.weights.digest import runs_as_base
 MOST_ROWS, MOST_TOKENS, MOST_PROMPTS = 1024, 2**18, 256
 LONGEST_TEXT, LONGEST_ANSWER = 4096, 96
 _HELD_OUT_SHARE = 4
+_FEW_TEXTS = 64
 
 Collate = Callable[[list[Any]], Any]
 _log = logging.getLogger("limpet")
@@ -111,7 +113,7 @@ def _bounded(
     groups: dict[tuple[int, ...], list[Example]] = {}
     count = tokens = prompts = 0
     size = models.vocabulary_size(model)
-    for example in _fitted(rows, max_length):
+    for example in _fitted(_with_pieces(rows, max_length), max_length):
         ids, labels = example["input_ids"], example.get("labels")
         if not 0 <= min(ids) <= max(ids) < size:
             raise BadValueError(
@@ -133,9 +135,21 @@ def _bounded(
     return list(groups.values())
 
 
-def _fitted(rows: Iterable[list[Example]], max_length: int) -> Iterator[Example]:
+def _with_pieces(rows: Iterable[list[Example]], max_length: int) -> Iterator[Example]:
+    """The examples and, if they are few, the further pieces of each long plain text."""
+    examples = chain.from_iterable(rows)
+    first = list(islice(examples, _FEW_TEXTS))
+    yield from chain(first, examples)
+    texts = [each for each in first if len(first) < _FEW_TEXTS and _first_label(each) == 1]
+    longest = max((len(text["input_ids"]) for text in texts), default=0)
+    for start in range(max_length, longest, max_length):
+        for text in texts:
+            yield {key: row[start : start + max_length] for key, row in text.items()}
+
+
+def _fitted(examples: Iterable[Example], max_length: int) -> Iterator[Example]:
     """A long prompt loses its middle, so that the template stays and the answer has room."""
-    for example in (example for row in rows for example in row):
+    for example in examples:
         start, size = _first_label(example), len(example["input_ids"])
         answer = size - start if "labels" in example else LONGEST_ANSWER
         room = max(1, max_length - min(answer, max(1, max_length // 4)))
