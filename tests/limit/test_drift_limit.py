@@ -206,6 +206,21 @@ def test_a_second_run_that_began_near_the_limit_keeps_what_it_learned(distils):
     assert learned == pytest.approx(1) if distils else learned < 0.5
 
 
+def test_a_kind_added_after_resuming_a_lone_budget_keeps_its_own_reference():
+    model, old, later = network(), kept(count=256), kept(2.0, 256)
+    drifts = {"drift": limpet.Drift(model, old[:1]), "teacher": limpet.Drift(model, old[1:])}
+    limit = limpet.DriftLimit(model, {})
+    limit.load_state_dict(limpet.Budget(None, **drifts, limit=LIMIT).state_dict())
+    shake(model, 0.05)
+    limit.add("later", later)
+    resumed = limpet.DriftLimit(model, {"old": old, "later": later})
+    resumed.load_state_dict(limit.state_dict())
+    kinds = resumed.report().kinds
+    assert kinds["later"].drift < 1e-6 < 1e-3 < kinds["old"].drift
+    with pytest.raises(errors.MismatchError, match="own_text"):
+        limpet.DriftLimit(model, {"later": later}).load_state_dict(limit.state_dict())
+
+
 def test_a_limit_out_of_reach_leaves_the_trained_weights():
     model = network().requires_grad_(False)
     list(model.parameters())[-1].requires_grad_(True)
