@@ -9,7 +9,7 @@ import peft
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
 from limpet import Adapter
 from limpet.cli import models

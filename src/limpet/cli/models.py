@@ -12,7 +12,7 @@ import peft
 import torch
 import transformers
 from safetensors import SafetensorError
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
 from limpet import Keep
 from limpet.cli.job import log, require
@@ -59,7 +59,7 @@ def placement(device: str, dtype: str, four_bit: bool = False) -> Placement:
 
 def _is_fast_in_bfloat16(device: torch.device) -> bool:
     if device.type == "cpu":  # older versions of torch do not tell
-        abilities = getattr(torch.cpu, "get_capabilities", dict)()
+        abilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
         return bool(abilities.get("avx512_bf16") or abilities.get("amx_bf16"))
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
@@ -162,7 +162,7 @@ def load_whole(name: str, place: Placement) -> Any:
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=place.dtype
         )
     with _loading(name):
-        model, found = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             name,
             dtype=place.dtype,
             device_map={"": place.device},
@@ -171,6 +171,7 @@ def load_whole(name: str, place: Placement) -> Any:
             output_loading_info=True,
             **options,
         )
+    model, found = loaded
     if missing := sorted(found["missing_keys"]):
         raise UnreadableError(f"{name} lacks weights of a causal language model: {missing[:3]}.")
     return model

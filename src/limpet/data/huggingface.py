@@ -45,7 +45,7 @@ def writes_text(model: nn.Module) -> bool:
 
 def causal_model(model: nn.Module) -> nn.Module | None:
     """The language model that it is or holds, if that predicts the token after each input."""
-    found = next(filter(_generates, model.modules()), None)
+    found: Any = next(filter(_generates, model.modules()), None)
     if found is None or is_encoder_decoder(model):
         return None
     return causal_model(found.get_base_model()) if hasattr(found, "get_base_model") else found
@@ -108,12 +108,12 @@ def problem_type(model: nn.Module, outputs: Tensor, labels: Any, *, own: bool) -
 
 def end_tokens(model: nn.Module) -> list[int]:
     sources = (_settings(model, "eos_token_id", of) for of in ("generation_config", "config"))
-    found = [next(source, []) for source in sources]
+    found: list[Any] = [next(source, []) for source in sources]
     return [token for each in found for token in ([each] if isinstance(each, int) else each)]
 
 
 def class_names(model: nn.Module, classes: Sequence[int]) -> list[str]:
-    names = next(_settings(model, "id2label"), {})
+    names: Mapping[int, str] = next(_settings(model, "id2label"), {})
     return [str(names.get(each, f"class {each}")) for each in classes]
 
 

@@ -85,9 +85,11 @@ class Outcomes:
     def of(cls, rows: Rows, generator: torch.Generator | None = None, kept: int = 0) -> Self:
         """On the model's device. Without a generator, all outcomes are kept."""
         count = int(rows.counted.sum())
-        starts = generator and 1 - torch.rand(
-            count, 1, generator=generator, device="cpu", dtype=torch.float32
-        )
+        starts = None
+        if generator is not None:
+            starts = 1 - torch.rand(
+                count, 1, generator=generator, device="cpu", dtype=torch.float32
+            )
 
         def reduce(logits: Tensor, which: slice) -> list[Tensor]:
             log_p = widen(logits).log_softmax(-1)

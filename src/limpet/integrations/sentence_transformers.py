@@ -10,7 +10,7 @@ with from_extra("sentence-transformers"):
 __all__ = ["SentenceTransformerTrainer"]
 
 
-class SentenceTransformerTrainer(PenaltyTrainer, sentence_transformers.SentenceTransformerTrainer):
+class SentenceTransformerTrainer(PenaltyTrainer, sentence_transformers.SentenceTransformerTrainer):  # type: ignore[misc]
     """The original class with the arguments of `PenaltyTrainer`, and `max_drift=0.05`.
 
     An embedding model writes no text of its own, so give it old texts or pairs, as `keep=` or to

@@ -24,6 +24,7 @@ from limpet.support.arguments import check_count, check_number
 # The least that a measurement reads beside a penalty.
 _SUBSAMPLE_EXAMPLES, _SUBSAMPLE_PREDICTIONS = 4, 256
 _MOST_STEPS_BETWEEN = 32
+_PENALTY_WEIGHT = 4  # against distillation, which is noisy and so starts lower
 
 
 class Measurement(NamedTuple):
@@ -123,7 +124,9 @@ class Budget:
     @property
     def strength(self) -> float:
         """What λ makes the penalty's strength, or λ itself if there is no penalty."""
-        return self.multiplier * (1.0 if self.penalty is None else self._progress.unit)
+        return self.multiplier * (
+            1.0 if self.penalty is None else _PENALTY_WEIGHT * self._progress.unit
+        )
 
     @property
     def history(self) -> list[Measurement]:
@@ -205,9 +208,7 @@ class Budget:
     def load_state_dict(self, state: Mapping[str, Any], *, drifts: bool = True) -> None:
         """Go on from a `state_dict`, with its strength and pace. The limit stays this budget's."""
         with headers.reading("Budget", state) as stored:
-            values = migration.budget_values(
-                stored, self._controller, self._limit, distils=self.penalty is None
-            )
+            values = migration.budget_values(stored, self._controller, self._limit)
             controller = Controller(**values["controller"])
             progress, pace = _Progress(**values["progress"]), float(values["pace"])
             progress.history = [Measurement(*entry) for entry in progress.history]

@@ -19,12 +19,22 @@ from limpet.limit.keep import Keep
 from limpet.weights.digest import runs_as_base
 
 
+def new_drift(model: nn.Module, keep: Keep, batches: list[Batch] | None, group: Any) -> Drift:
+    return Drift(
+        model,
+        batches,
+        likelihood=keep.likelihood,
+        forward=keep.forward,
+        whole_batches=keep.whole_batches,
+        group=group,
+    )
+
+
 def cached_drift(
     model: nn.Module, keep: Keep, batches: list[Batch], digest: Callable[[], str], group: Any = None
 ) -> Drift:
     """Call it with `model` as the reference. `digest` gives its `model_digest`, and may memoise."""
-    options = {"likelihood": keep.likelihood, "forward": keep.forward}
-    new = partial(Drift, model, group=group, whole_batches=keep.whole_batches, **options)
+    new = partial(new_drift, model, keep, group=group)
     is_plain = not (keep.forward or keep.likelihood or keep.whole_batches or group)
     if keep.cache is None or keep.private or not is_plain or causal_model(model) is None:
         return new(batches)

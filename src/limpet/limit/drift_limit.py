@@ -18,8 +18,9 @@ from limpet.errors import BadTypeError, BadValueError, MismatchError
 from limpet.limit import checkpoint, sampling
 from limpet.limit.anchor import Anchor, Checksums, checksums, first_difference
 from limpet.limit.budget import Budget
+from limpet.limit.caching import new_drift
 from limpet.limit.keep import Keep, as_kinds
-from limpet.limit.kind import Kind, new_drift, pace, probe, recorded, require_precision
+from limpet.limit.kind import Kind, pace, probe, recorded, require_precision
 from limpet.limit.notes import cost_notes
 from limpet.limit.projection import Projection
 from limpet.limit.pull_back import average_unsharded_gradients, measure, pull_back

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from limpet.data.batches import Batch
 from limpet.distributed.fsdp import is_sharded, processes_of
 from limpet.distributed.processes import Processes
 from limpet.drift import Drift
@@ -54,17 +53,6 @@ def recorded(
 
 def reference_model(model: nn.Module, keep: Keep) -> Any:
     return adapters_off(model) if keep.reference == "base" else nullcontext()
-
-
-def new_drift(model: nn.Module, keep: Keep, batches: list[Batch] | None, group: Any) -> Drift:
-    return Drift(
-        model,
-        batches,
-        likelihood=keep.likelihood,
-        forward=keep.forward,
-        whole_batches=keep.whole_batches,
-        group=group,
-    )
 
 
 def pace(drift: Drift, batch_size: int, processes: Processes) -> float:

@@ -7,13 +7,11 @@ from typing import Any
 
 from limpet.limit.controller import Controller
 
-_FIRST_MULTIPLIER, _IDLE, _DISTILLED_SHARE = 0.5, -6.0, 0.25
+_FIRST_MULTIPLIER, _IDLE = 0.125, -6.0
 
 
-def budget_values(
-    stored: Mapping[str, Any], fresh: Controller, limit: float, *, distils: bool
-) -> Mapping[str, Any]:
-    """Today's header, with the stored strength or, without a penalty, distillation's weight."""
+def budget_values(stored: Mapping[str, Any], fresh: Controller, limit: float) -> Mapping[str, Any]:
+    """Today's header, with the stored strength and distillation's stored weight."""
     if "steering" not in stored:
         return stored
     old, clock = stored["steering"], stored["clock"]
@@ -21,7 +19,6 @@ def budget_values(
     if old["engaged"] and old["level"] > _IDLE:
         controller = Controller(fresh.response, ratio=math.exp(old["error"]), integral=0.0, age=2.0)
         wanted = _FIRST_MULTIPLIER / math.sqrt(limit) * math.exp(old["level"])
-        wanted *= _DISTILLED_SHARE if distils else 1
         controller.integral = math.log(wanted / controller.multiplier(limit))
     progress = {
         "steps": clock["steps"],

@@ -109,8 +109,8 @@ def _short_answers(writer: Writer, options: Mapping[str, Any]) -> Iterator[tuple
         [*before, *(writer.random_token() for _ in range(3)), *after]
         for _ in range(_REQUESTS_TO_TRY)
     ]
-    for prompt, answer in zip(prompts, writer.write(prompts, [32] * len(prompts)), strict=True):
-        yield prompt + answer[:-1], len(answer)
+    for prompt, written in zip(prompts, writer.write(prompts, [32] * len(prompts)), strict=True):
+        yield prompt + written[:-1], len(written)
 
 
 def _prompts(

@@ -73,8 +73,9 @@ def batches(
     model, first = writer.model, next(rows)
     rows = chain([first], rows)
     if models.is_sentence_transformer(model):
-        own = isinstance(first, str) or collate is None
-        return collated(model, rows, (lambda some: _embedded(model, some)) if own else collate)
+        if isinstance(first, str) or collate is None:
+            return collated(model, rows, lambda some: _embedded(model, some))
+        return collated(model, rows, collate)
     if models.transformer(model) is None:
         return collated(model, rows, collate or default_collate)
     if collate and _needs_collator(model, writer.tokenizer, first):

@@ -212,7 +212,7 @@ def _prefix_of_most(prompts: list[list[int]]) -> list[int]:
 
 
 def _cache(outputs: Any) -> dict[str, Any]:
-    found = getattr(outputs, "items", list)()
+    found: Any = getattr(outputs, "items", list)()
     return {k: v for k, v in found if k in _CACHE_NAMES and hasattr(v, "reorder_cache")}
 
 

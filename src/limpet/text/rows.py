@@ -63,7 +63,9 @@ def has_answer(example: Mapping[str, Any]) -> bool:
 
 def _example(row: dict[str, Any]) -> dict[str, Any]:
     # Many data sets repeat a chat's `prompt`, or a pair as `text`, in a column of its own.
-    forms = [name for name in ("messages", "conversations", "completion", "output") if name in row]
+    forms: list[str] = [
+        name for name in ("messages", "conversations", "completion", "output") if name in row
+    ]
     if "text" in row and not (forms and str(row[forms[0]]).strip() in str(row["text"])):
         forms.append("text")
     if forms in ([], ["text"]):

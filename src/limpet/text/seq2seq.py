@@ -28,7 +28,7 @@ def with_answers(writer: Writer, rows: list[dict[str, Any]], padding: int) -> li
     if len(places) > MOST_PROMPTS:
         rows, places = rows[: places[MOST_PROMPTS]], places[:MOST_PROMPTS]
     logging.getLogger("limpet").info("Writing the answers to %d inputs", len(places))
-    share, answers = places[processes.rank :: processes.size], {}
+    share, answers = places[processes.rank :: processes.size], dict[int, Any]()
     with processes.all_or_none(), inference(model):
         torch.manual_seed(writer.draws.getrandbits(62) + processes.rank)
         for first in range(0, len(share), _WRITTEN_TOGETHER):

@@ -50,10 +50,10 @@ def runs_as_base(model: nn.Module) -> bool:
 
 def learns_a_prompt(model: nn.Module) -> bool:
     """Whether PEFT puts learned tokens, or their keys and values, before each input."""
+    wrappers: list[Any] = [m for m in model.modules() if hasattr(type(m), "active_peft_config")]
     return any(
-        module.active_peft_config.is_prompt_learning and module.has_active_enabled_adapter
-        for module in model.modules()
-        if hasattr(type(module), "active_peft_config")
+        each.active_peft_config.is_prompt_learning and each.has_active_enabled_adapter
+        for each in wrappers
     )
 
 

@@ -255,7 +255,7 @@ class PenaltyCallback(Callback):
         """No hook of a callback runs before every checkpoint, or for one of weights alone."""
         report = self._protection.finish() if _may_be_final(trainer) else None
         save(filepath, *args, **kwargs)
-        self._saved[str(filepath)] = trainer.global_step, report and report.drift
+        self._saved[str(filepath)] = trainer.global_step, None if report is None else report.drift
 
     def _close(self) -> None:
         self._undo.close()

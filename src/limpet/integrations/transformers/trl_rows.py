@@ -15,7 +15,7 @@ def templates_strings(trainer: Any) -> bool:
 def is_sft(trainer: Any) -> bool:
     if templates_strings(trainer):
         return False
-    from trl import SFTTrainer
+    from trl.trainer.sft_trainer import SFTTrainer
 
     return isinstance(trainer, SFTTrainer)
 
