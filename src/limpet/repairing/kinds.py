@@ -11,8 +11,9 @@ from limpet.data.batches import Batch
 from limpet.data.huggingface import causal_model
 from limpet.drift import Drift, KindReport
 from limpet.limit import sampling
+from limpet.limit.caching import new_drift
 from limpet.limit.keep import Keep
-from limpet.limit.kind import new_drift, recorded, require_precision
+from limpet.limit.kind import recorded, require_precision
 
 _LOG = logging.getLogger("limpet")
 
