@@ -50,14 +50,16 @@ def in_lightning(world, name, limited):
             callback.consolidate(trainer, loader(*data(16, dtype=torch.float32)))
         own = slice(world.rank, 8, 2)
         trainer.fit(Sharding(net), loader(x[own], y[own]), ckpt_path=resume)
-        result = {"weights": whole(dict(net.state_dict())), "penalty": callback.penalty()}
+        result = {"weights": whole(dict(net.state_dict()))}
         assert all(hasattr(p, "to_local") == (name == "fsdp") for p in net.parameters())
         if limited:
-            assert 0 < callback.drift() <= 0.002
+            result["drift"] = callback.drift()
+            assert 0 < result["drift"] <= 0.002
         else:
+            result["penalty"] = penalty()
             callback.consolidate(trainer, loader(x[world.rank : 7 : 2], y[world.rank : 7 : 2]))
         results["resumed" if resume else "straight"] = result
-    return results | {"importance": callback.penalty.importance()}
+    return results if limited else results | {"importance": penalty.importance()}
 
 
 def beside_ddp(case, world, **fsdp):
