@@ -105,6 +105,20 @@ def test_a_long_pull_back_spares_the_new_task_if_it_was_shown_some():
     assert final_loss(new=[new]) < final_loss() - 0.05
 
 
+def test_a_new_class_that_took_over_is_pulled_back_by_its_bias():
+    model = nn.Sequential(*network())
+    limit = limpet.DriftLimit(model, {"old": kept()}, LIMIT)
+    old, model[-1] = model[-1], nn.Linear(32, 4)
+    model[-1].weight.data[:3], model[-1].bias.data[:3] = old.weight.data, old.bias.data
+    new = points(256, 3.0, 7), torch.full((256,), 3)
+    train(model, None, 30, new, torch.optim.Adam(model[-1].parameters(), 0.03))
+    with pytest.warns(errors.PulledBackWarning, match="back to where they began"):
+        limit.finish()
+    fresh = points(4000, 0.0, 99)
+    then, now = network()(fresh).log_softmax(1), model(fresh).log_softmax(1)[:, :3]
+    assert LIMIT / 2 < (then.exp() * (then - now)).sum(1).mean() < 1.3 * LIMIT
+
+
 def test_a_loose_limit_equals_plain_training_and_is_seldom_measured():
     limit = limpet.DriftLimit(model := network(), {"old": kept()}, 100.0)
     train(model, limit, 100)

@@ -167,12 +167,14 @@ class Drift:
             _finite(Estimate(report.drift, report.error, report.predictions))
             return report
 
-    def loss(self, examples: int = 1, *, start: int | None = None) -> Tensor:
+    def loss(
+        self, examples: int = 1, *, start: int | None = None, among: Processes | None = None
+    ) -> Tensor:
         """The drift on this process's next few examples, with a gradient: distillation.
 
         Examples are taken in turn, round and round, or from the index `start` on, which leaves the
-        turn alone. Never train on those that a limit is measured on. On a sharded model it is the
-        mean over every process's next few, and so is the gradient.
+        turn alone. Never train on those that a limit is measured on. On a sharded model, or `among`
+        processes that average their gradients, it is the mean over every process's next few.
         """
         first = self._cursor if start is None else start
         chosen = self._select(first, check_count("examples", examples))
@@ -190,10 +192,11 @@ class Drift:
             totals += [evaluator.predict(part.batch).outputs[:0].sum() for part in idle]
         total = torch.stack(totals).sum()
         sums = sum((each.by_example().sum(0) for each in found), total.new_zeros(4))
-        if sharded:
+        processes = processes if sharded or among is None else among
+        if processes.size > 1:
             sums = total.new_tensor(processes.gather(sums.tolist())).sum(0)
         weight = sums[0].where(sums[0] > 0, 1)
-        # FSDP divides the sum of the processes' gradients by their number.
+        # The sum of the processes' gradients is later divided by their number.
         mean = total * (processes.size / weight)
         return mean + (corrected(sums[None])[0].clamp_min(0) / weight - mean.detach())
 

@@ -19,6 +19,8 @@ from limpet.support.quantised import is_quantised
 from limpet.weights.parameters import named_parameters
 from limpet.weights.statistics import layers_with_statistics
 
+_NEGLIGIBLE_LOGIT = 20.0
+
 Checksums = dict[str, tuple[float, float, float]]
 """Each weight's sum, its norm, and the precision of its dtype."""
 
@@ -57,6 +59,15 @@ class Anchor:
                 self._values[name] = shard_for(weights[name], value).clone()
         found = ((local(weights[n]), value) for n, value in self._values.items() if n in weights)
         return [(weight, value) for weight, value in found if _fits(value, weight)]
+
+    def ends(self) -> list[tuple[Tensor, Tensor]]:
+        """As `pairs`, to interpolate towards. A new class gets a bias that gives it nothing."""
+        pairs = self.pairs()
+        for place, (weight, value) in enumerate([] if is_sharded(self._model) else pairs):
+            if weight.ndim == 1 and len(weight) > len(value):
+                added = weight.detach()[len(value) :].cpu() - _NEGLIGIBLE_LOGIT
+                pairs[place] = weight, torch.cat([value, added.to(value)])
+        return pairs
 
     def origins(self) -> list[tuple[Tensor, Tensor]]:
         """As `pairs`, for a projection. A LoRA that began at zero is undone by its lower factor."""

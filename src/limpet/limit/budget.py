@@ -158,7 +158,7 @@ class Budget:
         progress.owed = min(progress.owed + pace, 2 * examples - pace)
         if progress.owed < examples * (1 - 1e-9):
             return torch.zeros(())
-        loss = self.teacher.loss(examples, start=progress.distilled)
+        loss = self.teacher.loss(examples, start=progress.distilled, among=self.processes)
         progress.owed, progress.distilled = progress.owed - examples, progress.distilled + examples
         if self._measures_on_teacher and progress.steps > progress.measured_at:
             self._update(float(loss.detach()))

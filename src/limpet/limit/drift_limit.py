@@ -184,7 +184,7 @@ class DriftLimit:
                 projects = all(processes.gather(bool(self._new) and not is_sharded(self.model)))
                 reports, note = pull_back(
                     self.budgets,
-                    self._anchor.pairs(),
+                    self._anchor.ends(),
                     projection=self._projection if projects else None,
                     margin=True,
                     tolerated=_SMALL_MOVE,

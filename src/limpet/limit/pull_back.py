@@ -48,8 +48,8 @@ def pull_back(
     """Each kind's report once all are within their limits, and what was done to get there.
 
     The weights are interpolated towards the anchors or, for a long move, follow the `projection`,
-    which spares the new task. Where the anchors are over a limit too, as with a new class, or near
-    it, as in a second fine-tune, steps of distillation find a point to interpolate towards. With
+    which spares the new task. Where the anchors are over a limit too, or near it, as in a
+    second fine-tune, steps of distillation find a point to interpolate towards. With
     `margin`, the drift stays a standard error under the limit. A move of more than `tolerated` of
     the way warns.
     """
