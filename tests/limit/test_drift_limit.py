@@ -165,12 +165,14 @@ def test_a_second_run_stays_near_the_base_and_keeps_the_first_ones_skill():
 
 
 def test_the_callers_penalty_keeps_the_limit():
-    penalty = limpet.Penalty(model := network(), limpet.KroneckerFisher(), strength=1e9)
+    # In one layer, since a deeper network finds changes that curvature by layer does not see.
+    start = copy.deepcopy(model := nn.Linear(6, 3))
+    penalty = limpet.Penalty(model, limpet.KroneckerFisher(), strength=1e9)
     limit = limpet.DriftLimit(model, {"old": kept()}, LIMIT, penalty=penalty)
     train(model, limit, 100)
     assert limit.budgets["old"].teacher is None
     assert 0 < penalty.strength < 1e6
-    assert 0.4 * LIMIT < true_drift(network(), model, 0.0) < 1.5 * LIMIT
+    assert 0.4 * LIMIT < true_drift(start, model, 0.0) < 1.15 * LIMIT
 
 
 def test_weights_that_are_unfrozen_later_and_running_statistics_are_held():
