@@ -35,7 +35,7 @@ def logits(model, texts):
 before = logits(AutoModelForSequenceClassification.from_pretrained(NAME), news[-128:])
 for run in ("free", "limited"):
     model = AutoModelForSequenceClassification.from_pretrained(NAME)
-    arguments = TrainingArguments(**settings(steps=24, learning_rate=5e-5, batch_size=8))
+    arguments = TrainingArguments(**settings(steps=72, learning_rate=5e-5, batch_size=8))
     parts = {"train_dataset": new, "processing_class": tokenizer}
     if run == "free":
         trainer = Trainer(model, arguments, **parts)
