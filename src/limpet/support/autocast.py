@@ -1,7 +1,8 @@
 """Running a model in the mixed precision that it trains in."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,24 +15,27 @@ def autocast_forward(model: nn.Module, dtype: torch.dtype | None) -> Iterator[No
     if dtype is None:
         yield
         return
-    device = next(model.parameters()).device.type
-    region, depth = ExitStack(), 0
+    device, is_inside = next(model.parameters()).device.type, False
 
-    def enter(*_: Any) -> None:
-        nonlocal depth
-        depth += 1
-        if depth == 1:
-            region.enter_context(torch.autocast(device, dtype))
+    def run(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal is_inside
+        if is_inside:  # where the model may have switched autocast off itself
+            return forward(*args, **kwargs)
+        is_inside = True
+        try:
+            with torch.autocast(device, dtype):
+                return forward(*args, **kwargs)
+        finally:
+            is_inside = False
 
-    def leave(*_: Any) -> None:
-        nonlocal depth
-        depth = max(depth - 1, 0)
-        if not depth:
-            region.close()
-
-    with ExitStack() as hooks:
-        hooks.callback(region.close)  # an interrupt skips `leave`
+    # Not by hooks, which miss an interrupt and would leave autocast on.
+    with ExitStack() as stack:
         for module in model.modules():
-            hooks.enter_context(module.register_forward_pre_hook(enter))
-            hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+            own, wrapped = vars(module), partial(run, module.forward)
+            vars(wrapped)["__wrapped__"] = module.forward  # for `inspect.signature`
+            if "forward" in own:
+                stack.callback(own.__setitem__, "forward", own["forward"])
+            else:
+                stack.callback(own.pop, "forward", None)
+            own["forward"] = wrapped
         yield
