@@ -164,15 +164,19 @@ def test_a_second_run_stays_near_the_base_and_keeps_the_first_ones_skill():
     assert true_drift(tuned, model, 2.0) < 1.15 * LIMIT
 
 
-def test_the_callers_penalty_keeps_the_limit():
+def test_the_callers_penalty_keeps_the_limit_without_oscillating():
     # In one layer, since a deeper network finds changes that curvature by layer does not see.
     start = copy.deepcopy(model := nn.Linear(6, 3))
     penalty = limpet.Penalty(model, limpet.KroneckerFisher(), strength=1e9)
     limit = limpet.DriftLimit(model, {"old": kept()}, LIMIT, penalty=penalty)
-    train(model, limit, 100)
+    optimizer, late = torch.optim.Adam(model.parameters(), 0.01), []
+    train(model, limit, 150, optimizer=optimizer)
+    for _ in range(6):
+        train(model, limit, 10, optimizer=optimizer)
+        late.append(true_drift(start, model, 0.0))
     assert limit.budgets["old"].teacher is None
     assert 0 < penalty.strength < 1e6
-    assert 0.4 * LIMIT < true_drift(start, model, 0.0) < 1.15 * LIMIT
+    assert 0.6 * LIMIT < min(late) < max(late) < 1.15 * LIMIT
 
 
 def test_weights_that_are_unfrozen_later_and_running_statistics_are_held():

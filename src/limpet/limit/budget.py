@@ -72,6 +72,7 @@ class Budget:
         pace: How many of the teacher's examples a step takes; 0.5 is one at every other step. It
             takes fewer while the drift is under the limit, and up to twice as many while over.
         steps: The planned optimizer steps. A run of fewer than 64 gets faster feedback.
+        first: Multiplies the first value of λ.
 
     Example:
         >>> model, old = torch.nn.Linear(4, 3), torch.randn(2, 64, 4)
@@ -102,13 +103,16 @@ class Budget:
         teacher: Drift | None = None,
         pace: float = 0.5,
         steps: int | None = None,
+        first: float = 1.0,
     ) -> None:
         _check_parts(penalty, drift, teacher)
         self.penalty, self.drift, self.teacher = penalty, drift, teacher
         self._limit = check_number("limit", limit, zero=False)
         self._every = None if every is None else check_count("every", every)
         self._pace = check_number("pace", pace, zero=False)
-        self._controller = Controller.for_run(steps and check_count("steps", steps))
+        self._controller = Controller.for_run(
+            steps and check_count("steps", steps), check_number("first", first, zero=False)
+        )
         self._progress = _Progress()
 
     @property
@@ -254,7 +258,7 @@ class Budget:
         if not self.multiplier:  # the drift has taken this long to stay small
             return min(math.ceil(self._progress.measured_at / 2), _MOST_STEPS_BETWEEN)
         if self.teacher is not None and self._measures_on_teacher:
-            return _MOST_STEPS_BETWEEN
+            return 1.5 * self._controller.response
         return self._controller.response / 2 / min(max(self._controller.ratio, 1), 2)
 
     def _update(self, drift: float) -> None:

@@ -4,7 +4,8 @@
 for one response time, since a new task's first steps push the drift far above where it settles.
 From that peak, the set point falls to the target, by half in each response time. Proportional-
 integral feedback on log λ, with both gains 1, raises λ while the drift is over the set point, and
-lowers it while the drift is under the target.
+lowers it while the drift is under the target. Once λ has found its scale, the integral lowers it
+at a quarter of that rate, so that the drift does not oscillate.
 """
 
 import math
@@ -16,6 +17,8 @@ FIRST = 0.04
 """Over the root of the limit, as a gain that is linear in the weights would need."""
 RESPONSE_STEPS = 8.0
 """How long an optimizer with momentum takes to respond."""
+SEARCH = 8.0
+"""The response times in which λ finds its scale. A planned run has at least as many."""
 SPAN = 4.0
 """λ starts at this factor under the target, and no error counts as more than this factor."""
 RANGE = 8.0
@@ -25,6 +28,8 @@ RANGE = 8.0
 @dataclass
 class Controller:
     response: float = RESPONSE_STEPS
+    first: float = 1.0
+    """Multiplies λ's first value."""
     ratio: float = 0.0
     """The moving average of drift / target, over half a response time."""
     integral: float | None = None
@@ -36,9 +41,9 @@ class Controller:
     ceiling: float = RANGE
 
     @classmethod
-    def for_run(cls, steps: int | None) -> "Controller":
+    def for_run(cls, steps: int | None, first: float) -> "Controller":
         """A short run needs a faster response, to reach the target before it ends."""
-        return cls(min(RESPONSE_STEPS, max((steps or math.inf) / RESPONSE_STEPS, 2)))
+        return cls(min(RESPONSE_STEPS, max((steps or math.inf) / SEARCH, 2)), first)
 
     def multiplier(self, limit: float) -> float:
         """What a nat of drift costs, in nats of loss."""
@@ -52,7 +57,7 @@ class Controller:
         ratio = min(drift / (TARGET * limit), 2 * SPAN * self.set_point)  # an outlier counts less
         self.ratio += (ratio - self.ratio) * -math.expm1(-2 * time)
         if self.integral is None:
-            self.integral = 0.0 if self.ratio > 1 / SPAN else None
+            self.integral = math.log(self.first) if self.ratio > 1 / SPAN else None
             return
         self.age += time
         if self.age <= 1:
@@ -60,7 +65,8 @@ class Controller:
             return
         self.set_point = max(self.set_point / 2**time, 1.0)
         ceiling = self.ceiling if may_rise else min(self.integral, self.ceiling)
-        self.integral = min(max(self.integral + min(time, 1) * self._error, -RANGE), ceiling)
+        gain = 1.0 if self.age <= SEARCH or self._error > 0 else 1 / SPAN
+        self.integral = min(max(self.integral + gain * min(time, 1) * self._error, -RANGE), ceiling)
 
     @property
     def _error(self) -> float:

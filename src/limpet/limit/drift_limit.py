@@ -33,6 +33,7 @@ from limpet.weights.statistics import freeze_statistics
 _LOG = logging.getLogger("limpet")
 _KEEP_OPTIONS = ("likelihood", "forward", "whole_batches")
 _SMALL_MOVE = 0.1
+_FIRST_FOR_EXAMPLES = 3.0  # which mostly lie nearer the new task than a model's own text does
 
 
 class DriftLimit:
@@ -302,6 +303,7 @@ class DriftLimit:
         batch_size = self._batch_size or sampling.examples_in(split.train[0])
         examples = pace(drift, batch_size, self._processes)
         options = {"teacher": teacher, "pace": examples, "steps": self._steps}
+        options["first"] = _FIRST_FOR_EXAMPLES if keep.private and teacher is not None else 1.0
         return Budget(self.penalty, drift, limit=self._limit_of(keep), **options)
 
     def _restored(self, name: str, stored: checkpoint.StoredKind) -> Kind:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from limpet.distributed.fsdp import is_sharded, processes_of
+from limpet.distributed.fsdp import processes_of
 from limpet.distributed.processes import Processes
 from limpet.drift import Drift
 from limpet.errors import BadValueError
@@ -66,13 +66,8 @@ def pace(drift: Drift, batch_size: int, processes: Processes) -> float:
 
 def probe(budget: Budget) -> float:
     """One example's drift. It shows changes that no checksum does, as of an adapter's scale."""
-    drift = budget.teacher or budget.drift
-    with seeded(), torch.no_grad():
-        if is_sharded(drift.model):
-            return drift.measure(1).mean
-        # Of the held-out examples, another process may have none and so see no change.
-        is_shared_out = budget.teacher is None and budget.processes.size > 1
-        return 0.0 if is_shared_out else float(drift.loss(1, start=0))
+    with seeded():
+        return budget.drift.measure(1).mean
 
 
 def require_precision(

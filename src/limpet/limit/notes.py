@@ -7,7 +7,7 @@ from limpet.drift import KindReport
 from limpet.limit.budget import Budget
 
 _NOTICEABLE = 0.01  # nats of the new task's loss
-_NEAR = 0.5
+_NEAR = 0.25
 
 
 def cost_notes(

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 _AIM, _CLOSE_ENOUGH = 0.97, 0.9
 _TRIES = 10
 _WORTH_PROJECTING = 1.5  # times the limit
+_LEAST_PROJECTED = 0.05
 _LARGEST_MARGIN = 1 / 3
 _ROUNDS, _STEPS_A_ROUND = 16, 4
 
@@ -65,6 +66,13 @@ def pull_back(
         line, towards = _Line(kinds, anchors), "back to where they began"
     with line.undone_by_error():
         share, reports = _search(line, excess)
+    if isinstance(line, _Projected) and share < _LEAST_PROJECTED:
+        # The new task's inputs are those that drift, so the projection spares nothing.
+        line.move_to(1)
+        line, towards = _Line(kinds, anchors), "back to where they began"
+        with line.undone_by_error():
+            share, reports = _search(line, excess)
+    with line.undone_by_error():
         is_within = kinds.excess(reports) <= 1
         if not is_within or _lacks_room(line, share, excess):
             line.move_to(1)
