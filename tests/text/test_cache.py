@@ -61,6 +61,27 @@ def test_nothing_made_from_the_users_data_is_stored(written, tmp_path):
     assert all(text.startswith("[tools] [j]") for text in tiny.texts(own["answers"].examples))
 
 
+def test_by_default_only_the_weights_of_a_download_are_cached(written, tmp_path, monkeypatch):
+    monkeypatch.delenv("LIMPET_CACHE_DIR")
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda _: tmp_path / "cache")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", tmp_path)
+    download, original = tmp_path / "models--some--base", tiny.model()
+    for folder in (download / "snapshots/0123", tmp_path / "local"):
+        original.save_pretrained(folder)
+
+    def is_cached(model, name="some/base"):
+        model.name_or_path = name
+        return bool(own_kinds(model, tiny.tokenizer())["documents"].cache)
+
+    assert not is_cached(tiny.model(), str(tmp_path / "local"))
+    merged = lora(init_lora_weights=False).merge_and_unload()
+    assert not is_cached(merged)
+    assert not (tmp_path / "cache").exists()
+    assert is_cached(tiny.model().bfloat16())
+    assert is_cached(lora().get_base_model())
+    assert is_cached(tiny.model(), str(download / "snapshots/0123"))
+
+
 def test_a_folder_that_cannot_be_written_stops_no_run(written, tmp_path):
     (tmp_path / "cache").write_text("a file in the folder's place")
     assert written(tiny.model()) == written(tiny.model())

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from limpet.distributed.processes import Processes
 from limpet.text import models
 from limpet.text.cache import FolderCache
+from limpet.text.provenance import is_untuned
 from limpet.text.reading import row_digest
 from limpet.text.shipped import shipped
 from limpet.text.writer import Sides, Writer
@@ -30,7 +30,7 @@ class TextCache:
         self._processes = Processes(writer.group)
         self._key = None
         # A tuned model was made from the user's data, and may write some of it.
-        if all(self._processes.gather(runs_as_base(model) and not _saved_by_a_trainer(model))):
+        if all(self._processes.gather(is_untuned(model) and runs_as_base(model))):
             # Logits show what no weight does: autocast, hooks, kernels and libraries' versions.
             logits = row_digest(writer.logits([0, 1, 2, 3], 1)).hex()
             parts = [_VERSION, model_digest(model), logits, _tokenizer(tokenizer)]
@@ -56,13 +56,6 @@ class TextCache:
             encoded = bytearray(json.dumps(sides, separators=(",", ":")).encode())
             folder.put(key, {"texts": torch.frombuffer(encoded, dtype=torch.uint8)})
         return sides
-
-
-def _saved_by_a_trainer(model: nn.Module) -> bool:
-    """By the files beside it. A download from the Hub may hold its authors' own."""
-    folder = models.transformer(model).name_or_path
-    files = [Path(folder, name) for name in ("training_args.bin", "report.json")]
-    return bool(folder) and Path(folder).parent.name != "snapshots" and any(map(Path.exists, files))
 
 
 def _digest(parts: Any) -> str:

@@ -29,7 +29,7 @@ def model_digest(model: nn.Module) -> str:
     model = unwrap(model)
     base_only = runs_as_base(model)
     named = {
-        _WRAPPERS.sub("", name): tensor
+        unwrapped_name(name): tensor
         for name, tensor in model.state_dict().items()
         if isinstance(tensor, Tensor) and not (base_only and _OF_AN_ADAPTER.search(name))
     }
@@ -41,6 +41,11 @@ def model_digest(model: nn.Module) -> str:
     devices = sorted({tensor.device.type for tensor in named.values()})
     described = [names, hashes, devices, _config(model), [] if base_only else _adapters(model)]
     return hashlib.sha256(json.dumps(described, default=_plain).encode()).hexdigest()
+
+
+def unwrapped_name(name: str) -> str:
+    """A weight's name without what PEFT, compiling and checkpointing add to it."""
+    return _WRAPPERS.sub("", name)
 
 
 def runs_as_base(model: nn.Module) -> bool:
