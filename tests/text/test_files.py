@@ -50,6 +50,7 @@ SAVED = {
     "lines.json": as_lines(PAIRS),
     "plain.csv": as_csv(PAIRS),
     "excel.csv": "\ufeff;;\r\n" + as_csv(SHOUTED, delimiter=";") + ";;\r\n\r\n",
+    "announced.csv": "sep=;\r\n" + as_csv(PAIRS, delimiter=";"),
     "crlf.csv": as_csv(PAIRS, lineterminator="\n", quoting=csv.QUOTE_ALL).replace("\n", "\r\n"),
     "joined.csv": as_csv(PAIRS[:2]) + as_csv(PAIRS[2:]),
     "tabs.tsv": as_csv(PAIRS, delimiter="\t"),

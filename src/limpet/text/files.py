@@ -14,7 +14,7 @@ from limpet.text.rows import COLUMNS, column_name, has_answer, require_known, st
 
 MAX_ROW_CHARACTERS = 1_000_000
 _BLOCK = 2**16  # characters that are read at once, where lines do not matter
-_NOT_UTF8 = "Expected text in UTF-8. Save the file in that encoding."
+_NOT_UTF8 = "Expected text in UTF-8, with no NUL character. Save the file in that encoding."
 _TOO_LARGE = f"Expected a row of at most {MAX_ROW_CHARACTERS:,} characters. Split or remove it."
 
 _Columns = list[tuple[str, Any]]
@@ -114,7 +114,8 @@ def _json_lines(source: _Source) -> Iterator[_Columns]:
             yield _columns(json.loads(line)) if line.strip() else []
         except json.JSONDecodeError as error:
             raise BadValueError(
-                f"Expected one JSON object on each line ({error.msg}: column {error.pos + 1})."
+                f"Expected one JSON object on each line ({error.msg}: column {error.pos + 1}). "
+                "The name of a file that is one JSON list must end in .json."
             ) from error
 
 
@@ -135,7 +136,7 @@ def _json(source: _Source) -> Iterator[_Columns]:
 def _csv(source: _Source) -> Iterator[_Columns]:
     lines = iter(source)
     for first in lines:
-        if any(map(str.isalnum, first)):
+        if any(map(str.isalnum, first.removeprefix("sep="))):  # Excel's line for the separator
             break
         yield []
     else:
