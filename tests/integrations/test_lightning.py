@@ -1,3 +1,5 @@
+import itertools
+
 import lightning
 import pytest
 import torch
@@ -136,6 +138,18 @@ def test_it_consolidates_through_the_modules_hooks_and_optimizer():
     assert_same(fisher.penalty.importance(), reference.fisher(net, 2 * x, y), 1e-4)
     momentum.consolidate(trainer, loader(x, y))
     assert momentum.penalty.tasks == 1
+
+
+def test_old_batches_reach_the_device_one_at_a_time(monkeypatch):
+    net, penalty, x, y = by_hand.new_task()
+    trainer = trainer_with(callback := PenaltyCallback(penalty))
+    trainer.fit(Module(net), loader(x, y))
+    events = []
+    monkeypatch.setattr(trainer.strategy, "batch_to_device", lambda b, _: events.append("m") or b)
+    net.register_forward_hook(lambda *_: events.append("run"))
+    callback.consolidate(trainer, loader(x, y))
+    assert events.count("m") > 1
+    assert ("m", "m") not in itertools.pairwise(events)
 
 
 def test_a_skipped_batch_takes_no_step():

@@ -61,6 +61,9 @@ def language_model(module: LightningModule) -> nn.Module:
 @contextmanager
 def on_device(trainer: Trainer, model: nn.Module) -> Iterator[None]:
     home = next(model.parameters()).device  # the CPU, once `fit` has returned
+    if home == trainer.strategy.root_device:  # `to` would still swap a sharded model's tensors
+        yield
+        return
     try:
         model.to(trainer.strategy.root_device)
         yield
