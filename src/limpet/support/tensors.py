@@ -1,5 +1,6 @@
 """Checking and reshaping plain tensors."""
 
+import ctypes
 from collections.abc import Callable
 
 import torch
@@ -11,6 +12,16 @@ from limpet.errors import UnsupportedError
 def all_finite(tensor: Tensor) -> bool:
     """One pass and no allocation: the extremes are NaN or infinite if any value is."""
     return tensor.numel() == 0 or bool(torch.stack(tensor.aminmax()).isfinite().all())
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    """For a hash, without NumPy. A contiguous tensor on the CPU is not copied."""
+    values = tensor.detach().to_dense().cpu().contiguous()
+    # A subclass that only wraps other tensors has the address 0, and a storage that raises.
+    address = values.untyped_storage().data_ptr() + int(values.storage_offset()) * values.itemsize
+    buffer = (ctypes.c_char * values.nbytes).from_address(address)
+    buffer.owner = values  # type: ignore[attr-defined]
+    return memoryview(buffer)
 
 
 def saved_for_backward(tensor: Tensor) -> Callable[[], Tensor]:

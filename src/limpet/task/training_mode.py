@@ -4,11 +4,9 @@ In evaluation mode some models take a shortcut that has no graph: a cached tenso
 `create_graph=self.training`. Training then reaches a parameter in a way that measuring would not.
 """
 
-import random
-import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -21,6 +19,7 @@ from limpet.distributed.processes import is_collective
 from limpet.errors import NotHeldWarning, UnsupportedError
 from limpet.support.modes import kept_attributes, takes_mode
 from limpet.support.precision import agreement_tolerance, widen
+from limpet.support.seeding import restored_rng
 from limpet.task.tracing import ForwardTrace, Sources
 
 _IN_PLACE_OPERATORS = {f"__{name}__" for name in ("set", "setitem", "iadd", "isub", "imul")}
@@ -129,7 +128,7 @@ def training_reaches_more(
     # Nothing goes backward from this run, so it need not keep its activations.
     not_saving = torch.autograd.graph.saved_tensors_hooks(lambda _: None, torch.as_tensor)
     try:
-        with _restored_rng() as drew, nullcontext() if trace.differentiates else not_saving:
+        with restored_rng() as drew, nullcontext() if trace.differentiates else not_saving:
             with as_in_training(model):
                 in_training, _, trained = run_traced()
             is_noisy = drew()
@@ -181,23 +180,3 @@ def _agree(first: Tensor, second: Tensor) -> bool:
     tolerance = agreement_tolerance(first.dtype) / 100
     first, second = (widen(values.detach()).nan_to_num(0, 0, 0) for values in (first, second))
     return bool((first - second).norm() <= tolerance * first.norm())
-
-
-@contextmanager
-def _restored_rng() -> Iterator[Callable[[], bool]]:
-    """Restores the random states afterwards. The function tells whether anything was drawn."""
-    numpy = sys.modules.get("numpy")
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else range(0)
-
-    def states() -> list[Any]:
-        of_torch = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, devices)]
-        of_numpy = numpy.random.get_state() if numpy else (None, torch.empty(0))
-        return [[s.tolist() for s in (*of_torch, of_numpy[1])], of_numpy[2:], random.getstate()]
-
-    with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(devices))
-        stack.callback(random.setstate, random.getstate())
-        if numpy:
-            stack.callback(numpy.random.set_state, numpy.random.get_state())
-        before = states()
-        yield lambda: states() != before

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import platformdirs
-import torch
 from torch import Tensor
 
 from limpet.errors import UnreadableError
 from limpet.support import headers
+from limpet.support.tensors import raw_bytes
 
 MOST_BYTES = 2**31
 _CHECKSUM = "limpet.checksum"
@@ -85,5 +85,5 @@ def _checksum(key: str, state: Mapping[str, Any]) -> str:
             digest.update(repr((name, value)).encode())
         else:
             digest.update(repr((name, value.dtype, value.shape)).encode())
-            digest.update(value.contiguous().flatten().view(torch.uint8).numpy().data)
+            digest.update(raw_bytes(value))
     return digest.hexdigest()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from limpet.distributed.fsdp import full_tensor
+from limpet.support.tensors import raw_bytes
 from limpet.weights.parameters import unwrap
 
 _TENSORS_AT_ONCE = 8
@@ -86,7 +87,7 @@ def _changes_nothing(layer: Any) -> bool:
 
 def _hash(tensor: Tensor) -> str:
     digest = hashlib.sha256(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-    digest.update(tensor.to_dense().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    digest.update(raw_bytes(tensor))
     return digest.hexdigest()
 
 
