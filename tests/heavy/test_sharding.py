@@ -12,14 +12,21 @@ from tests.sharding import cases
 from tests.sharding.cases import EVERY, QUICK, network, penalty_on, two_tasks
 from tests.sharding.drifts import DRIFTS
 from tests.sharding.failures import FAILURES, assert_raised
+from tests.sharding.limits import LIMITS, QUICK_LIMITS
 from tests.sharding.world import assert_as_alone, finished, launch, selected
 
-HYBRID = QUICK | {
-    "lora, by units": partial(two_tasks, estimator="diagonal", lora=True, gather="units"),
-    "calibrated": partial(two_tasks, estimator="kronecker", gather="units", calibrate=True),
-    "columns": partial(two_tasks, estimator="kronecker", gather="units", fsdp=cases.along_columns),
-    "columns, saved": partial(two_tasks, estimator="diagonal", fsdp=cases.along_columns),
-}
+HYBRID = (
+    QUICK
+    | QUICK_LIMITS
+    | {
+        "lora, by units": partial(two_tasks, estimator="diagonal", lora=True, gather="units"),
+        "calibrated": partial(two_tasks, estimator="kronecker", gather="units", calibrate=True),
+        "columns": partial(
+            two_tasks, estimator="kronecker", gather="units", fsdp=cases.along_columns
+        ),
+        "columns, saved": partial(two_tasks, estimator="diagonal", fsdp=cases.along_columns),
+    }
+)
 
 
 def fisher(world):
@@ -48,7 +55,7 @@ def exchanges(world):
 @pytest.fixture(scope="module")
 def three(request, tmp_path_factory):
     failures = {name: case for name, (case, _) in FAILURES.items()}
-    everything = {"fisher": fisher, "exchanges": exchanges} | EVERY | DRIFTS | failures
+    everything = {"fisher": fisher, "exchanges": exchanges} | EVERY | DRIFTS | LIMITS | failures
     return launch(3, selected(request, everything), tmp_path_factory.mktemp("three"))
 
 
@@ -67,9 +74,9 @@ def test_three_processes_give_the_answer_of_one(three, name):
     assert_as_alone(EVERY[name], three[name])
 
 
-@pytest.mark.parametrize("name", DRIFTS)
-def test_drift_and_budget_give_the_answer_of_one_process(three, name):
-    assert_as_alone(DRIFTS[name], three[name])
+@pytest.mark.parametrize("name", DRIFTS | LIMITS)
+def test_drifts_and_limits_give_the_answer_of_one_process(three, name):
+    assert_as_alone((DRIFTS | LIMITS)[name], three[name])
 
 
 @pytest.mark.parametrize("name", HYBRID)

@@ -134,8 +134,10 @@ def test_lightning_writes_text_and_answers_prompts_with_the_first_weights_when_r
 def test_the_base_reference_counts_an_earlier_fine_tune(tmp_path):
     model, witness = tiny.model(r=2), tiny.Witness(tiny.model(), tiny.tokenizer())
     for _ in range(2):
-        writer(tmp_path, model, {"reference": "base"}).train()
+        writer(tmp_path, model, {"reference": "base"}, save_strategy="steps").train()
     assert LIMIT / 3 < witness(model.eval()) < 1.3 * LIMIT
+    with pytest.raises(errors.MismatchError, match='with `reference="base"`'):
+        writer(tmp_path, model).train(resume_from_checkpoint=True)
 
 
 def test_it_steers_the_callers_penalty_on_the_callers_own_text(tmp_path):

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 import limpet
 from limpet import Keep, errors
 from limpet.limit.controller import Controller
+from limpet.weights.digest import model_digest
 from tests.drift.test_drift import divergences, through_a_file
 from tests.helpers import mlp, shake
 
@@ -352,6 +354,17 @@ class TestResuming:
         with pytest.raises(errors.MismatchError, match=cause):
             limpet.DriftLimit(network(), keep, LIMIT).load_state_dict(saved[2])
 
+    @pytest.mark.parametrize("private", [False, True])
+    @pytest.mark.parametrize(("first", "then"), [("start", "base"), ("base", "start")])
+    def test_another_reference_is_refused(self, private, first, then):
+        model = with_lora(network())
+        limit, resumed = (
+            limpet.DriftLimit(model, Keep(kept(count=128), reference=each, private=private))
+            for each in (first, then)
+        )
+        with pytest.raises(errors.MismatchError, match=f'`reference="{first}"`'):
+            resumed.load_state_dict(limit.state_dict())
+
     def test_other_weights_are_refused_before_a_step(self, saved):
         limit = limpet.DriftLimit(network(), two_kinds(), LIMIT)
         limit.load_state_dict(saved[2])
@@ -452,6 +465,25 @@ class TestSampling:
     def test_numpy_is_not_needed(self, monkeypatch):
         monkeypatch.setattr(torch.Tensor, "numpy", None)
         assert all(self.rows(kept(count=16)))
+        assert model_digest(network()) == model_digest(network()) != model_digest(shake(network()))
+
+    def test_a_gpus_generator_is_neither_drawn_from_nor_depended_on(self, monkeypatch):
+        monkeypatch.setattr(torch.cuda, "default_generators", (draws := torch.Generator(),))
+
+        class Augmented(IterableDataset):
+            def __iter__(self):
+                return ((torch.randn(8, 6, generator=draws),) for _ in range(4))
+
+        first, state = self.rows(Augmented()), draws.manual_seed(5).get_state()
+        assert self.rows(Augmented()) == first
+        assert draws.get_state().equal(state)
+
+    def test_a_penalty_measures_a_bounded_number_of_tokens(self):
+        texts = [{"input_ids": ids} for ids in torch.randint(9, (12, 4, 4096))]
+        penalty = limpet.Penalty(model := Tokens(9, 3), limpet.DiagonalFisher("sample"), strength=1)
+        with mock.patch.object(penalty, "consolidate", wraps=penalty.consolidate) as consolidate:
+            limpet.DriftLimit(model, {"long": texts}, penalty=penalty)
+        assert sum(batch["input_ids"].numel() for batch in consolidate.call_args.args[0]) == 2**16
 
     def test_an_endless_stream_is_read_in_part(self):
         class Endless(IterableDataset):

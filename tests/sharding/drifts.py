@@ -49,10 +49,10 @@ def language_model(world, room):
     model = build(hf.GPT2LMHeadModel, tie_word_embeddings=False).double().train()
     tuned, rows = shake(copy.deepcopy(model)), chats()
     for each in (model, tuned):
-        each.activation_checkpointing_enable()
+        each.gradient_checkpointing_enable()
         world.spread(each, [*each.transformer.h, each.lm_head])
     own = [rows[i] for (places,) in world.share(torch.arange(6)) for i in places]
-    with mock.patch.object(gathering, "room", return_value=room):
+    with mock.patch.object(gathering, "free_memory", return_value=room):
         drift = limpet.Drift(model, own).for_model(tuned)
         (loss := drift.loss(6)).backward()
         kind = drift.report()

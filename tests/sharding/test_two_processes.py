@@ -2,15 +2,18 @@
 
 import pytest
 
-from tests.sharding.cases import QUICK
+from tests.sharding import cases
 from tests.sharding.failures import FAILURES, assert_raised
+from tests.sharding.limits import QUICK_LIMITS
 from tests.sharding.world import assert_as_alone, finished, launch
+
+QUICK = cases.QUICK | QUICK_LIMITS
 
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    cases = QUICK | {"failure": FAILURES["label, units"][0]}
-    return launch(2, cases, tmp_path_factory.mktemp("sharded"))
+    failure = {"failure": FAILURES["label, units"][0]}
+    return launch(2, QUICK | failure, tmp_path_factory.mktemp("sharded"))
 
 
 @pytest.mark.parametrize("name", QUICK)

@@ -38,13 +38,15 @@ class Shard:
         return tuple(self.cut(torch.empty(self.shape, device="meta")).shape)
 
     def cut(self, full: Tensor, axis: int | None = None) -> Tensor:
-        """A view of the shard of a tensor whose `axis` runs along the weight's sharded one."""
+        """A view of the shard of a tensor whose `axis` runs along the weight's sharded one.
+
+        Of a shorter one, such as the weight before it grew, that is the shard's leading part.
+        """
         if self.count == 1:
             return full
-        length = self.shape[self.axis]
-        start = min(self.index * self._longest, length)
         axis = self.axis if axis is None else axis
-        return full.narrow(axis, start, min(self._longest, length - start))
+        start = min(self.index * self._longest, full.shape[axis])
+        return full.narrow(axis, start, min(self._longest, full.shape[axis] - start))
 
     def cut_copy(self, full: Tensor, axis: int | None = None) -> Tensor:
         """The same in memory of its own, so that the full tensor can be freed."""
@@ -113,13 +115,16 @@ def distribute_like(parameter: Any, part: Tensor) -> Tensor:
 def shard_for(parameter: Any, values: Any) -> Tensor:
     """The part of full or sharded values that matches this process's shard of a parameter."""
     if is_distributed(values):
-        if is_distributed(parameter) and _shard(values) == _shard(parameter):
+        if is_distributed(parameter) and shard_of(values) == shard_of(parameter):
             return local(values)
         values = full_tensor(values)
-    return _shard(parameter).cut(values) if is_distributed(parameter) else values
+    return shard_of(parameter).cut(values)
 
 
-def _shard(tensor: Any) -> Shard:
+def shard_of(tensor: Any) -> Shard:
+    """A tensor that is not sharded is its own single shard."""
+    if not is_distributed(tensor):
+        return Shard(tuple(tensor.shape))
     mesh, shape = tensor.device_mesh, tuple(tensor.shape)
     places = list(zip(tensor.placements, mesh.get_coordinate(), strict=True))
     is_first = not any(index for placement, index in places if placement.is_replicate())
@@ -210,7 +215,7 @@ class Sharding:
     def shard(self, parameter: Tensor) -> Shard:
         """A parameter that FSDP ignores is a single shard, which every process holds."""
         if is_distributed(parameter):
-            return _shard(parameter)
+            return shard_of(parameter)
         return Shard(tuple(true_shape(parameter)), is_first_copy=self.group.rank() == 0)
 
     def reshard(self) -> None:

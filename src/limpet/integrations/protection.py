@@ -118,7 +118,9 @@ class Protection:
         if checkpoint is not None:
             self.load_penalty(checkpoint)
             if self.limit is not None and checkpoint.limit is not None:
-                self.limit.load_state_dict(checkpoint.limit, changes=self._changes)
+                self.limit.load_state_dict(
+                    checkpoint.limit, changes=self._changes, reference=self.reference
+                )
         self._started = True
 
     def load_penalty(self, checkpoint: Checkpoint) -> None:

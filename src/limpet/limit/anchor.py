@@ -7,15 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from limpet.distributed.fsdp import (
+    Shard,
     Sharding,
     is_sharded,
     local,
     processes_of,
-    shard_for,
+    shard_of,
     sharded_parameters,
 )
-from limpet.errors import MismatchError
+from limpet.errors import MismatchError, UnsupportedError
 from limpet.support.quantised import is_quantised
+from limpet.support.tensors import corner
 from limpet.weights.parameters import named_parameters
 from limpet.weights.statistics import layers_with_statistics
 
@@ -32,14 +34,16 @@ class Anchor:
         """Of the present weights, or of stored whole `values`."""
         self._model = model
         self._values: dict[str, Tensor] = {}
+        self._cuts: dict[str, tuple[Shard, torch.Size]] = {}
+        """The shard that each value is the leading part of, and the value's unsharded shape."""
         weights = _weights(model)
         for name, stored in (values or {}).items():
-            if name not in weights or not _fits(stored, weights[name]):
+            if name not in weights or not _fits(stored.shape, weights[name]):
                 raise MismatchError(
                     f"The limit's state holds the weight {name!r} of shape {tuple(stored.shape)}, "
                     "which this model lacks. Resume with the model that the run began with."
                 )
-            self._values[name] = shard_for(weights[name], stored).clone()
+            self._hold(name, stored, shard_of(weights[name]))
         if values is None:
             self.extend()
 
@@ -49,21 +53,16 @@ class Anchor:
             is_statistic = not isinstance(weight, nn.Parameter)
             if name not in self._values and (weight.requires_grad or is_statistic):
                 self._values[name] = local(weight).detach().to("cpu", copy=True)
+                self._cuts[name] = shard_of(weight), weight.shape
 
     def pairs(self) -> list[tuple[Tensor, Tensor]]:
-        """Each weight of the model that it holds, with its value."""
-        weights = _weights(self._model)
-        for name, value in self._values.items():
-            # `fully_shard` may have cut the weight since.
-            if name in weights and value.shape == weights[name].shape != local(weights[name]).shape:
-                self._values[name] = shard_for(weights[name], value).clone()
-        found = ((local(weights[n]), value) for n, value in self._values.items() if n in weights)
-        return [(weight, value) for weight, value in found if _fits(value, weight)]
+        """This process's part of each weight of the model that it holds, with its value."""
+        return [(local(weight), self._values[name]) for name, weight in self._held().items()]
 
     def ends(self) -> list[tuple[Tensor, Tensor]]:
         """As `pairs`, to interpolate towards. A new class gets a bias that gives it nothing."""
         pairs = self.pairs()
-        for place, (weight, value) in enumerate([] if is_sharded(self._model) else pairs):
+        for place, (weight, value) in enumerate(pairs):
             if weight.ndim == 1 and len(weight) > len(value):
                 added = weight.detach()[len(value) :].cpu() - _NEGLIGIBLE_LOGIT
                 pairs[place] = weight, torch.cat([value, added.to(value)])
@@ -71,13 +70,15 @@ class Anchor:
 
     def origins(self) -> list[tuple[Tensor, Tensor]]:
         """As `pairs`, for a projection. A LoRA that began at zero is undone by its lower factor."""
-        weights, values = _weights(self._model), dict(self._values)
-        for name in [name for name in values if ".lora_B." in name and not values[name].any()]:
+        weights = {n: w for n, w in self._held().items() if w.shape == self._cuts[n][1]}
+        values = {name: self._values[name] for name in weights}
+        upper = [name for name in values if ".lora_B." in name]
+        nonzero = processes_of(self._model).union({n: None for n in upper if values[n].any()})
+        for name in [name for name in upper if name not in nonzero]:
             if (lower := name.replace(".lora_B.", ".lora_A.")) in values:
                 values[lower] = torch.zeros_like(values[lower])
                 del values[name]
-        found = ((weights[name], value) for name, value in values.items() if name in weights)
-        return [(weight, value) for weight, value in found if weight.shape == value.shape]
+        return [(weights[name], value) for name, value in values.items()]
 
     def is_present(self) -> bool:
         """Whether the model has these weights now, in every process that holds a part of it."""
@@ -85,20 +86,27 @@ class Anchor:
         return all(processes_of(self._model).gather(same))
 
     def equals(self, other: "Anchor") -> bool:
-        mine, theirs = self._values, other._values
+        mine, theirs = ({n: each._values[n] for n in each._held()} for each in (self, other))
         same = all(name in theirs and value.equal(theirs[name]) for name, value in mine.items())
         return all(processes_of(self._model).gather(same))
 
     @contextmanager
     def restored(self) -> Iterator[None]:
         """The model has these weights in the block, and a head lacks the classes that it gained."""
+        grew = [n for n, weight in self._held().items() if weight.shape != self._cuts[n][1]]
+        if grew and is_sharded(self._model):
+            raise UnsupportedError(
+                f"{grew[0]!r} has grown since the limit began, and a sharded model cannot be run "
+                "without its new rows. To resume, create the limit on the model as it first was, "
+                "then grow the layer, and then load the limit's state."
+            )
         pairs = [(weight, leading_part(weight, value), value) for weight, value in self.pairs()]
         present = [(weight.data, part.to("cpu", copy=True)) for weight, part, _ in pairs]
         try:
             with editing(self._model):
                 for weight, part, value in pairs:
                     part.copy_(value)
-                    if part.shape != weight.shape and not is_sharded(self._model):
+                    if part.shape != weight.shape:
                         weight.data = part.contiguous()
             yield
         finally:
@@ -110,17 +118,30 @@ class Anchor:
 
     def whole(self) -> dict[str, Tensor]:
         """Unsharded copies of those that the model still has. If it is sharded, all call this."""
-        self.pairs()
-        weights, sharding = _weights(self._model), Sharding.of(self._model)
-        values = {name: value for name, value in self._values.items() if name in weights}
-        if sharding is not None:
-            values = {name: sharding.shard(weights[name]).join(v) for name, v in values.items()}
-        return {name: value.to("cpu", copy=True) for name, value in values.items()}
+        return {name: self._joined(name).to("cpu", copy=True) for name in self._held()}
+
+    def _held(self) -> dict[str, Tensor]:
+        """Its weights by name. Values are cut again for those that were sharded or have grown."""
+        weights, held = _weights(self._model), {}
+        for name, (shard, shape) in self._cuts.items():
+            if name in weights and _fits(shape, weights[name]):
+                held[name] = weights[name]
+                if shard != (present := shard_of(weights[name])):
+                    self._hold(name, self._joined(name), present)
+        return held
+
+    def _hold(self, name: str, whole: Tensor, shard: Shard) -> None:
+        self._values[name] = shard.cut(whole).to("cpu", copy=True)
+        self._cuts[name] = shard, whole.shape
+
+    def _joined(self, name: str) -> Tensor:
+        shard, shape = self._cuts[name]
+        return shard.join(self._values[name])[corner(shape)]
 
 
 def leading_part(weight: Tensor, value: Tensor) -> Tensor:
     """A weight that has grown is held on its old part."""
-    return weight.detach()[tuple(map(slice, value.shape))]
+    return weight.detach()[corner(value.shape)]
 
 
 @contextmanager
@@ -172,6 +193,6 @@ def _weights(model: nn.Module) -> dict[str, Tensor]:
     return weights
 
 
-def _fits(value: Tensor, weight: Tensor) -> bool:
-    sizes = zip(value.shape, weight.shape, strict=False)
-    return value.ndim == weight.ndim and all(old <= new for old, new in sizes)
+def _fits(shape: torch.Size, weight: Tensor) -> bool:
+    sizes = zip(shape, weight.shape, strict=False)
+    return len(shape) == weight.ndim and all(old <= new for old, new in sizes)

@@ -75,6 +75,7 @@ def decode(
     state: Mapping[str, Any],
     given: Mapping[str, Kind],
     changes: Mapping[str, Keep | None],
+    reference: str | None,
 ) -> tuple[dict[str, StoredKind], Checksums]:
     """The stored kinds with the examples of the given ones, and the checkpoint's weights' sums."""
     with headers.reading(_OWNER, state) as values:
@@ -106,9 +107,19 @@ def decode(
             if number not in anchors:
                 anchors[number] = Anchor(model, headers.part(f"anchor/{number}", state))
             keep, split = _examples(name, entry, given.get(name), state, place)
+            asked = given[name].keep.reference if name in given else reference
+            require_reference(f"the kind {name!r}", entry["reference"], asked)
             budget = headers.part(f"kind/{place}", state)
             stored[name] = StoredKind(keep, split, anchors[number], budget)
         return stored, {name: tuple(sums) for name, sums in values["weights"].items()}
+
+
+def require_reference(what: str, stored: str, asked: str | None) -> None:
+    if asked not in (None, stored):
+        raise MismatchError(
+            f'The checkpoint\'s run kept {what} with `reference="{stored}"`, and this one has '
+            f'"{asked}". Resume with the same, or start a new run from the checkpoint\'s weights.'
+        )
 
 
 def _examples(
@@ -128,7 +139,7 @@ def _examples(
         raise MismatchError(
             f"The examples of the kind {name!r} are not those of the checkpoint. {_GIVE_AGAIN}"
         )
-    return replace(given.keep, reference=entry["reference"]), given.split
+    return given.keep, given.split
 
 
 def _batches(prefix: str, state: Mapping[str, Any]) -> list[Batch]:

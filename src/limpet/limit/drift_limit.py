@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from limpet.data.batches import Batch
-from limpet.distributed.fsdp import is_sharded, processes_of
+from limpet.distributed.fsdp import processes_of
 from limpet.distributed.processes import Processes
 from limpet.distributed.replicas import broadcast_weights
 from limpet.drift import Report
@@ -182,7 +182,7 @@ class DriftLimit:
         if self._finished is None or not all(processes.gather(is_known)):
             _LOG.info("Measuring the drift")
             with self._mixed_precision():
-                projects = all(processes.gather(bool(self._new) and not is_sharded(self.model)))
+                projects = all(processes.gather(bool(self._new)))
                 reports, note = pull_back(
                     self.budgets,
                     self._anchor.ends(),
@@ -216,18 +216,27 @@ class DriftLimit:
         return checkpoint.encode(self.model, self._kinds)
 
     def load_state_dict(
-        self, state: Mapping[str, Any], *, changes: Mapping[str, Keep | None] | None = None
+        self,
+        state: Mapping[str, Any],
+        *,
+        changes: Mapping[str, Keep | None] | None = None,
+        reference: str | None = None,
     ) -> None:
         """Go on from a `state_dict`. The limit must have been given the same examples again.
 
         A model's own kinds need not be given. In `changes`, `Keep(max_drift=...)` gives one
-        another limit, and `None` drops it. Load the model's weights too, before the next step.
+        another limit, and `None` drops it. A `reference`, theirs or a given kind's, must be the
+        stored one. Load the model's weights too, before the next step.
         """
         with self._processes.all_or_none(), self._mixed_precision():
             if "limpet.Budget" in state:
+                for asked in (reference, *(kind.keep.reference for kind in self._kinds.values())):
+                    checkpoint.require_reference("its examples", "start", asked)
                 kinds, expected = self._from_budget(state), None
             else:
-                stored, expected = checkpoint.decode(self.model, state, self._kinds, changes or {})
+                stored, expected = checkpoint.decode(
+                    self.model, state, self._kinds, changes or {}, reference
+                )
                 kinds = {name: self._restored(name, each) for name, each in stored.items()}
                 if (
                     expected is not None
@@ -278,22 +287,26 @@ class DriftLimit:
                 draws = torch.Generator().manual_seed(self._seed * processes.size + processes.rank)
                 own = {key: getattr(keep, key) for key in _KEEP_OPTIONS}
                 options = {"generator": draws} | options | own | {"group": self._group}
-                self.penalty.consolidate(split.train[processes.rank :: processes.size], **options)
+                batches = sampling.for_curvature(split.train[processes.rank :: processes.size])
+                self.penalty.consolidate(batches, **options)
             self._kinds[name] = Kind(keep, split, anchor, self._budget(keep, split, *drifts))
         self._anchor, self._finished = anchor, None
         self._set_strength()
         self._freeze()
 
     def _projection(self) -> Projection:
+        def first(batches: list[Batch]) -> list[Batch]:
+            return processes_of(self.model).gather(batches)[0]
+
         old = {
             name: replace(
                 kind.keep,
-                examples=kind.split.train if kind.split else kind.budget.drift.batches,
+                examples=kind.split.train if kind.split else first(kind.budget.drift.batches),
                 max_drift=kind.budget.limit,
             )
             for name, kind in self._kinds.items()
         }
-        new = Keep(self._new, forward=next(reversed(old.values())).forward)
+        new = Keep(first(self._new), forward=next(reversed(old.values())).forward)
         return Projection(self.model, self._anchor.origins(), new, old)
 
     def _limit_of(self, keep: Keep) -> float:

@@ -1,13 +1,12 @@
 """Reading a bounded part of a kind's examples, without duplicates, and setting some aside."""
 
-import ctypes
 import hashlib
 import pickle
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from limpet.data.batches import Batch, Whole, count_examples, is_empty, take
+from limpet.data.huggingface import is_text
 from limpet.data.nesting import is_sequence, leaves, tensors, to_device
 from limpet.data.packing import unpacked
 from limpet.distributed.gathering import whole_weights
@@ -23,6 +23,7 @@ from limpet.errors import BadTypeError, BadValueError
 from limpet.limit.keep import Keep
 from limpet.support.modes import evaluating
 from limpet.support.seeding import seeded
+from limpet.support.tensors import raw_bytes
 from limpet.task.cutting import Cutting
 from limpet.task.finished import check_data_arguments
 from limpet.task.running import Runner
@@ -33,6 +34,7 @@ _MOST_READ = 65_536  # examples of a stream, from which those are drawn
 _HELD_OUT_SHARE = 4
 _HELD_OUT_EXAMPLES = 1024
 _HELD_OUT_TEXTS, _HELD_OUT_TOKENS = 64, 8192
+_CURVATURE_TOKENS = 65_536  # of each process
 _ENOUGH_BATCHES = 8
 _NEW_BATCHES = 12
 _CPU = torch.device("cpu")
@@ -108,6 +110,12 @@ def first_batches(batches: Iterable[Batch] | None) -> list[Batch]:
     with _seeded(batches):
         first = islice(_shuffled(batches, random.Random(0)) or batches, _NEW_BATCHES)
         return [to_device(batch, _CPU, copy=True, widened=False) for batch in first]
+
+
+def for_curvature(batches: list[Batch]) -> list[Batch]:
+    """The first batches, up to a number of tokens whatever the texts' length."""
+    tokens = accumulate(batch["input_ids"].numel() if is_text(batch) else 0 for batch in batches)
+    return batches[: 1 + sum(count < _CURVATURE_TOKENS for count in tokens)]
 
 
 def examples_in(batch: Batch) -> int:
@@ -241,8 +249,7 @@ def _hash(example: Batch) -> bytes:
     digest = hashlib.blake2b(digest_size=16)
     for tensor in tensors(example):
         for part in tensor.unbind() if tensor.is_nested else [tensor.to_dense()]:
-            values = part.cpu().contiguous()  # and not `numpy()`, for NumPy is optional
-            digest.update(ctypes.string_at(values.data_ptr(), values.nbytes))
+            digest.update(raw_bytes(part))
     plain = []
     for leaf in leaves(example):
         if isinstance(leaf, str | int | float | list | tuple):

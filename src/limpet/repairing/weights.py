@@ -51,10 +51,7 @@ class Path:
         changed = {change.layer for change in projection.changes}
         pairs = [(a, b) for a, b in _factors(model) if a in changed and b not in changed]
         self._lowers: set[nn.Module] = {lower for lower, _ in pairs}
-        self._uppers = [
-            Change(b.weight, torch.zeros(()), b.weight.detach().to("cpu", copy=True), b)
-            for _, b in pairs
-        ]
+        self._uppers = [Change.of(b.weight, torch.zeros(()), b) for _, b in pairs]
         self.correction: Correction | None = None
         self.fraction = self._corrected_at = 0.0
 

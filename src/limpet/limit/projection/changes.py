@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from limpet.distributed.fsdp import Shard, local, processes_of, shard_of, sharded_parameters
 from limpet.errors import MismatchError
 from limpet.support.precision import widen
 from limpet.support.quantised import dequantised, is_quantised
@@ -20,6 +21,9 @@ _ADDED_BY_PEFT = re.compile(r"^base_model\.model\.|\.base_layer\b|\.original_mod
 
 @dataclass(frozen=True, eq=False)
 class Change:
+    """Of a sharded weight, it holds this process's shard, and every process calls its methods."""
+
+    shard: Shard
     weight: Tensor
     origin: Tensor
     tuned: Tensor
@@ -27,28 +31,34 @@ class Change:
     layer: nn.Module | None
     """None unless the weight is a matrix that multiplies one layer's inputs."""
 
+    @classmethod
+    def of(cls, weight: Tensor, origin: Tensor, layer: nn.Module | None) -> "Change":
+        tuned = local(weight).detach().to("cpu", copy=True)
+        return cls(shard_of(weight), local(weight), origin.detach(), tuned, layer)
+
     def matrix(self, device: torch.device) -> Tensor:
         """tuned - origin, as (outputs, inputs)."""
-        change = widen(self.tuned.to(device)) - self.origin.to(device)
+        change = self.shard.join(widen(self.tuned.to(device)) - self.origin.to(device))
         return change.mT if _is_transposed(self.layer) else change.flatten(1)
 
     def weights_for(self, matrix: Tensor) -> Tensor:
-        change = matrix.mT if _is_transposed(self.layer) else matrix.reshape(self.tuned.shape)
-        return (self.origin.to(change.device) + change).to(self.tuned)
+        change = matrix.mT if _is_transposed(self.layer) else matrix.reshape(self.shard.shape)
+        return (self.origin.to(change.device) + self.shard.cut(change)).to(self.tuned)
 
 
 def find_changes(model: nn.Module, origins: Iterable[tuple[Tensor, Tensor]]) -> list[Change]:
     users: dict[int, list[nn.Module]] = {}
-    for module in model.modules():
-        for parameter in module.parameters(recurse=False):
-            users.setdefault(id(parameter), []).append(module)
-    changes = []
-    for weight, origin in origins:
-        if not weight.equal(origin.to(weight.device)):
+    pairs, changes = list(origins), []
+    own = [place for place, (w, o) in enumerate(pairs) if not local(w).equal(o.to(w.device))]
+    with sharded_parameters(model):
+        for module in model.modules():
+            for parameter in module.parameters(recurse=False):
+                users.setdefault(id(parameter), []).append(module)
+        for place in sorted(processes_of(model).union(dict.fromkeys(own))):
+            weight, origin = pairs[place]
             layer, *tied = users.get(id(weight), [model])
             fits = not tied and _multiplies(layer) and layer.weight is weight
-            tuned = weight.detach().to("cpu", copy=True)
-            changes.append(Change(weight, origin.detach(), tuned, layer if fits else None))
+            changes.append(Change.of(weight, origin, layer if fits else None))
     return changes
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from limpet.distributed.fsdp import processes_of
 from limpet.limit.keep import Keep
 from limpet.limit.projection.changes import Change, find_changes
 from limpet.limit.projection.moments import Moments
@@ -30,10 +31,11 @@ class Projection:
 
     Of LoRA, Δ is the lower factor, so the rank stays. A change that multiplies no single layer's
     inputs, such as that of a bias, a norm or an embedding, becomes (1 - f) Δ, as if N were O. It
-    takes forward passes alone, and only in this process.
+    takes forward passes alone. If the model is sharded, every process makes every call, with the
+    same examples.
 
     Args:
-        model: With the tuned weights, which are copied to the CPU. It must not be sharded.
+        model: With the tuned weights, which are copied to the CPU.
         origins: From `adapter_origins` or `base_origins`.
         new: Batches of the new task. Only the first few are read.
         old: Those of each kind.
@@ -62,8 +64,10 @@ class Projection:
         for name, kind in old.items():
             share = weights[name] / sum(weights.values())
             self._old += weighted(model, kind, share, positions * share if positions else POSITIONS)
-        size = sum(parameter.nbytes for parameter in model.parameters())
+        processes = processes_of(model)
+        size = sum(p.numel() * p.itemsize for p in model.parameters()) / processes.size
         self._budget = max(LEAST_BYTES, int(SHARE_OF_MODEL * size))
+        self._bytes = max(processes.gather(sum(change.tuned.nbytes for change in self.changes)))
         self._known = {
             0.0: [change.tuned for change in self.changes],
             1.0: [change.origin for change in self.changes],
@@ -86,7 +90,7 @@ class Projection:
 
     def _solve(self, wanted: set[float]) -> None:
         """One sweep serves all knots if their weights fit the budget, as an adapter's do."""
-        if sum(change.tuned.nbytes for change in self.changes) * len(KNOTS) <= self._budget:
+        if self._bytes * len(KNOTS) <= self._budget:
             wanted = set(KNOTS)
         self._known = {f: v for f, v in self._known.items() if f in wanted | {0.0, 1.0}}
         fractions = sorted(wanted - self._known.keys())

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from limpet.data.nesting import tensors, to_device
 from limpet.data.predictions import Predictor
+from limpet.distributed.gathering import whole_weights
 from limpet.limit.projection.changes import input_rows
 from limpet.limit.projection.moments import Moments
 from limpet.limit.projection.positions import Weighted
@@ -46,7 +47,7 @@ class Group:
             if self.stops_early and layer is self.inputs[-1][0]:
                 raise _Done
 
-        with evaluating(model):
+        with whole_weights(model), evaluating(model):
             for batch in batches:
                 _run(model, batch, list(moments), partial(observe, batch))
 
@@ -67,7 +68,7 @@ def plan(
             inputs[-1].append(layer)
             last[0] = torch.zeros(()) if isinstance(layer, nn.Conv2d) else values
 
-    with evaluating(model):
+    with whole_weights(model), evaluating(model):
         _run(model, batches[0], layers, trace)
     is_plain = all(calls[layer] == 1 for layer in layers)
     if not is_plain:  # as with experts or a loop, so another batch may take another course
@@ -78,7 +79,7 @@ def plan(
     groups, free = [Group([], is_plain)], budget
     for sharing in inputs:
         weight: Any = sharing[0].weight
-        width = max(weight[0].numel(), getattr(sharing[0], "nx", 0))
+        width = max(weight.shape[1:].numel(), getattr(sharing[0], "nx", 0))
         size = 4 * width * min(positions * max(1, rows[sharing[0]] // traced), 2 * width)
         if size > free and groups[-1].inputs:
             groups.append(Group([], is_plain))
