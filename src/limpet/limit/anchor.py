@@ -21,8 +21,6 @@ from limpet.support.tensors import corner
 from limpet.weights.parameters import named_parameters
 from limpet.weights.statistics import layers_with_statistics
 
-_NEGLIGIBLE_LOGIT = 20.0
-
 Checksums = dict[str, tuple[float, float, float]]
 """Each weight's sum, its norm, and the precision of its dtype."""
 
@@ -58,15 +56,6 @@ class Anchor:
     def pairs(self) -> list[tuple[Tensor, Tensor]]:
         """This process's part of each weight of the model that it holds, with its value."""
         return [(local(weight), self._values[name]) for name, weight in self._held().items()]
-
-    def ends(self) -> list[tuple[Tensor, Tensor]]:
-        """As `pairs`, to interpolate towards. A new class gets a bias that gives it nothing."""
-        pairs = self.pairs()
-        for place, (weight, value) in enumerate(pairs):
-            if weight.ndim == 1 and len(weight) > len(value):
-                added = weight.detach()[len(value) :].cpu() - _NEGLIGIBLE_LOGIT
-                pairs[place] = weight, torch.cat([value, added.to(value)])
-        return pairs
 
     def origins(self) -> list[tuple[Tensor, Tensor]]:
         """As `pairs`, for a projection. A LoRA that began at zero is undone by its lower factor."""

@@ -185,7 +185,7 @@ class DriftLimit:
                 projects = all(processes.gather(bool(self._new)))
                 reports, note = pull_back(
                     self.budgets,
-                    self._anchor.ends(),
+                    self._anchor.pairs(),
                     projection=self._projection if projects else None,
                     margin=True,
                     tolerated=_SMALL_MOVE,

@@ -31,6 +31,7 @@ _WORTH_PROJECTING = 1.5  # times the limit
 _LEAST_PROJECTED = 0.05
 _LARGEST_MARGIN = 1 / 3
 _ROUNDS, _STEPS_A_ROUND = 16, 4
+_NEGLIGIBLE_LOGIT = -20.0
 
 Reports = dict[str, KindReport]
 Anchors = Sequence[tuple[Tensor, Tensor]]
@@ -162,11 +163,16 @@ class _Line(_Path):
         self.kinds = kinds
         self._ends = [(leading_part(weights, anchor), anchor) for weights, anchor in anchors]
         self._trained = [weights.to("cpu", copy=True) for weights, _ in self._ends]
+        grown = [w.detach()[len(a) :] for w, a in anchors if w.ndim == 1 and len(w) > len(a)]
+        self._new_biases = [(bias, bias.clone()) for bias in grown]
 
     def _set(self, share: float) -> None:
         for (weights, anchor), trained in zip(self._ends, self._trained, strict=True):
             end = widen(trained.to(weights.device))
             weights.copy_(end if share == 1 else anchor.to(end).lerp(end, share))
+        # A new class's probability falls with the square of the share, as the other drift does.
+        for bias, trained in self._new_biases:
+            bias.copy_(trained + (2 * math.log(share) if share else _NEGLIGIBLE_LOGIT))
 
 
 class _Projected(_Path):
