@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from limpet.weights.adapters import Adapter
     from limpet.weights.statistics import freeze_statistics
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Adapter",
