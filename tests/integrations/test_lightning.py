@@ -183,7 +183,7 @@ def train_and_consolidate(rank):
     return weights(net), penalty.importance()
 
 
-def test_before_the_trainer_has_run_it_warns_that_hooks_are_skipped():
+def test_a_penalty_whose_batches_skipped_a_hook_is_not_trained_with():
     class Scaling(Module):
         def on_after_batch_transfer(self, batch, index):
             return batch[0] / 9, batch[1]
@@ -199,6 +199,9 @@ def test_before_the_trainer_has_run_it_warns_that_hooks_are_skipped():
     trainer = trainer_with()
     with pytest.warns(UserWarning, match="has not run yet"):
         early.consolidate(trainer, loader(x, y))
+    with pytest.raises(limpet.errors.UnsupportedError, match="skipped `on_after_batch_transfer`"):
+        trainer_with(early).fit(module, loader(x, y))
+    trainer_with(early, max_epochs=1).fit(Module(module.net), loader(x, y))
     trainer.validate(module, loader(x, y), verbose=False)
     late.consolidate(trainer, loader(x, y))
     assert_same(late.penalty.importance(), reference.fisher(module.net, x / 9, y), 1e-4)

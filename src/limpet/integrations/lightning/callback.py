@@ -70,6 +70,7 @@ class PenaltyCallback(Callback):
         self._statistics: dict[nn.Module, dict[str, Any]] = {}
         self._saved: dict[str, tuple[int, float | None]] = {}
         self._steps_seen, self._training = 0, False
+        self._skipped_transfer = False
         self._undo = ExitStack()
 
     @property
@@ -103,6 +104,7 @@ class PenaltyCallback(Callback):
             self._waiting.append((batches, options))
             return
         if not has_run:
+            self._skipped_transfer = True
             warnings.warn(
                 "This trainer has not run yet, so the batches skip hooks such as "
                 "`on_after_batch_transfer`. If your module has any, call `trainer.validate` first; "
@@ -120,6 +122,8 @@ class PenaltyCallback(Callback):
         if stage != TrainerFn.FITTING:
             return
         runs.require_known_strategy(trainer)
+        if self._skipped_transfer:
+            runs.require_no_transfer_hook(trainer)
         if any(isinstance(each, LearningRateFinder) for each in trainer.callbacks):
             self._stay_during_lr_find(trainer, pl_module)
         # After those that average the weights, so that this one sees what they leave.

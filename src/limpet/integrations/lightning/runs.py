@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer, strategies
 from lightning.pytorch.utilities import move_data_to_device
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -78,6 +79,18 @@ def require_known_strategy(trainer: Trainer) -> None:
             'strategy="ddp", or ModelParallelStrategy with `fully_shard`. Under DeepSpeed '
             "ZeRO-1 or ZeRO-2, you can add `penalty()` to the loss in `training_step` instead."
         )
+
+
+def require_no_transfer_hook(trainer: Any) -> None:
+    for hook in ("on_before_batch_transfer", "on_after_batch_transfer"):
+        if any(
+            is_overridden(hook, each) for each in (trainer.lightning_module, trainer.datamodule)
+        ):
+            raise UnsupportedError(
+                f"The penalty was measured on batches that skipped `{hook}`, because the trainer "
+                "had not run yet. Call `trainer.validate` before `callback.consolidate`. If the "
+                "batches need no hook, call `penalty.consolidate` instead."
+            )
 
 
 def transferred(trainer: Trainer, batches: Any) -> Any:
