@@ -11,7 +11,7 @@ import limpet
 from limpet import Bernoulli, Categorical, DiagonalFisher, Gaussian
 from limpet.extend import Prediction
 from tests import reference
-from tests.helpers import Net, assert_same, batches, coin, data, mlp
+from tests.helpers import Net, assert_same, batches, coin, data, mlp, shake
 
 
 def zero_linear(outputs):
@@ -85,6 +85,21 @@ def test_class_probabilities_as_targets():
     assert actual["weight"].flatten().tolist() == pytest.approx([0.16] * 2)
 
 
+@pytest.mark.filterwarnings("ignore:The outputs look like probabilities")
+@pytest.mark.parametrize("classes", [3, 1100])
+def test_a_model_that_ends_in_a_softmax_is_read_as_its_logits(classes):
+    model, (x, y) = nn.Linear(4, classes).double(), data()
+    ending = {"forward": lambda m, batch: (m(batch[0]).softmax(1), batch[1])}
+    for estimator in (limpet.DiagonalFisher("empirical"), limpet.HessianFree("eigenvector")):
+        draws = [torch.Generator().manual_seed(0) for _ in range(2)]
+        actual = limpet.importance(model, [(x, y)], estimator, generator=draws[0], **ending)
+        assert_same(actual, limpet.importance(model, [(x, y)], estimator, generator=draws[1]))
+    drift, of_logits = limpet.Drift(model, [(x, y)], **ending), limpet.Drift(model, [(x, y)])
+    shake(model)
+    assert drift() == pytest.approx(of_logits(), rel=1e-4)
+    assert drift() > 1e-3
+
+
 def test_classes_masked_with_minus_infinity():
     model, (x, _) = mlp(4, 5), data()
     blocked = torch.tensor([-math.inf, 0, 0, -math.inf, -math.inf])
@@ -96,7 +111,8 @@ def test_log_probabilities_are_logits_and_probabilities_are_warned_of():
     actual = limpet.importance(nn.Sequential(coin(), nn.LogSoftmax(1)), [torch.ones(1, 1)])
     assert actual["0.weight"].flatten().tolist() == pytest.approx([0.25] * 2)
     with pytest.warns(UserWarning, match="look like probabilities"):
-        limpet.importance(nn.Sequential(coin(), nn.Softmax(1)), [torch.ones(1, 1)])
+        actual = limpet.importance(nn.Sequential(coin(), nn.Softmax(1)), [torch.ones(1, 1)])
+    assert actual["0.weight"].flatten().tolist() == pytest.approx([0.25] * 2)
     with pytest.warns(UserWarning, match="look like probabilities"):
         limpet.importance(
             nn.Sequential(coin(), nn.Sigmoid(), nn.Unflatten(1, (2, 1))),

@@ -47,6 +47,8 @@ class Prediction:
     """What the model returned, if that was no tensor. `outputs` then holds its parameters."""
     problem_type: str | None = None
     """What the model says that its outputs are: a config's `problem_type`, or `"embedding"`."""
+    are_probabilities: bool = False
+    """The outputs come from a softmax of the model's own."""
 
     def detached(self) -> "Prediction":
         """Without its graph, to compare later outputs with."""
@@ -55,7 +57,7 @@ class Prediction:
 
 
 class Predictor:
-    """Runs the model by the user's `forward` or by convention, and learns its habits."""
+    """Runs the model by the user's `forward` or by convention, and records its outputs' axes."""
 
     def __init__(self, model: nn.Module, forward: Forward | None, *, losses: bool = False) -> None:
         self._losses = losses

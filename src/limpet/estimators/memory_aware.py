@@ -60,5 +60,5 @@ class _AnyOutputs(Likelihood):
             and targets.numel() < prediction.outputs.numel()
         )
         if has_classes or self.declared != Categorical():
-            return self.declared.bind(prediction)
+            return self.declared.bind(replace(prediction, are_probabilities=False))
         return Gaussian().bind(replace(prediction, targets=None))

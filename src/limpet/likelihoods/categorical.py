@@ -18,6 +18,7 @@ from limpet.support.precision import wide_dtype, widen
 
 # Stands in for log 0, so that classes masked with −inf give zeros and not NaN.
 _LOG_ZERO = -1e4
+_LEAST_PROBABILITY = 1e-30  # whose logarithm's gradient still fits float32
 _BLOCK = 256
 
 
@@ -26,7 +27,8 @@ class Categorical(Likelihood):
     """Outputs are logits (or log-probabilities) of mutually exclusive classes.
 
     `p(y | x) = softmax(outputs)[y]`, for each example, token or pixel. Targets are class indices,
-    or class probabilities in the outputs' shape.
+    or class probabilities in the outputs' shape. Of a model that ends in a softmax, the outputs'
+    logarithms are taken.
 
     Args:
         dim: The class axis. `None` reads it from the shapes of outputs and targets, and raises an
@@ -58,6 +60,8 @@ class Categorical(Likelihood):
                 "`limpet.Gaussian()` for regression. If these are losses, pass `limpet.Loss()`, or "
                 "a `forward=` that returns the logits."
             )
+        if prediction.are_probabilities:
+            prediction = _as_logits(prediction)
         return Softmax(prediction, axis, self.ignore_index)
 
     def _class_axis(self, prediction: Prediction) -> int:
@@ -85,6 +89,16 @@ class Categorical(Likelihood):
                 "`likelihood=limpet.Categorical(dim=1)` for channels, `dim=-1` for tokens."
             )
         return axes[0]
+
+
+def _as_logits(prediction: Prediction) -> Prediction:
+    warnings.warn(
+        "The outputs look like probabilities, so their logarithms serve as logits. Returning the "
+        "logits is faster, and keeps the precision of very small probabilities.",
+        stacklevel=1,
+    )
+    logits = widen(prediction.outputs).clamp(min=_LEAST_PROBABILITY).log()
+    return replace(prediction, outputs=logits, are_probabilities=False)
 
 
 def warn_of_embeddings(outputs: Tensor) -> None:

@@ -45,14 +45,18 @@ class Runner:
 
     def run(self, batch: Batch, examples: int | None, *, widened: bool) -> Prediction:
         """The model's prediction, unchecked."""
+        prediction = self._run(batch, examples, widened)
+        is_marked = self.trace.ends_in_softmax and prediction.distribution is None
+        return replace(prediction, are_probabilities=True) if is_marked else prediction
 
+    def _run(self, batch: Batch, examples: int | None, widened: bool) -> Prediction:
         def run_traced() -> Traced:
             with (
                 self._on_device(batch, widened) as moved,
                 ForwardTrace(self.model, tensors(moved)) as trace,
             ):
                 prediction = self._predictor(moved, examples)
-            return prediction, trace, trace.sources([prediction.outputs])
+            return prediction, trace, trace.sources(prediction.outputs)
 
         if self._needs_trace(batch):
             traced = run_traced()

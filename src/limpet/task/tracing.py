@@ -42,6 +42,9 @@ class ForwardTrace(TorchFunctionMode):
         self.dtypes: set[torch.dtype] = set()
         self.differentiates = False
         """The forward pass calls `torch.autograd.grad`."""
+        self.ends_in_softmax = False
+        """The outputs are probabilities, and not logits."""
+        self._last_softmax: Tensor | None = None
         parameters = dict(model.named_parameters())
         self._names = list(parameters)
         self._bits: dict[int, _Bits] = {id(buffer): (0, 0) for buffer in model.buffers()}
@@ -52,10 +55,12 @@ class ForwardTrace(TorchFunctionMode):
         self._next_bit = len(parameters) + 2
         self._stored: list[Tensor] = []
 
-    def sources(self, outputs: Iterable[Tensor]) -> Sources:
+    def sources(self, outputs: Tensor) -> Sources:
         """Call it once, after the pass."""
-        every, detached = self._joined(outputs)
-        self._bits, self._stored = {}, []
+        every, detached = self._joined([outputs])
+        if (last := self._last_softmax) is not None:
+            self.ends_in_softmax = outputs is last or outputs._base is last
+        self._bits, self._stored, self._last_softmax = {}, [], None
         self.routes |= bool(every & self._pooled)
 
         def named(bits: int) -> frozenset[str]:
@@ -71,6 +76,8 @@ class ForwardTrace(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in _ROUTING or (name in _MAY_ROUTE and _MAY_ROUTE[name](*args, **kwargs or {})):
             self.routes = True
+        if name == "softmax":
+            self._last_softmax = result
         if name == "__setitem__":
             self._note(args[:1], args, written=True)
         elif isinstance(result, Tensor | tuple | list) and not isinstance(result, torch.Size):
