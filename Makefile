@@ -45,4 +45,5 @@ test-avalanche: .venv-avalanche/.installed
 # Renews the page of results, and builds the site into site/. A broken link fails it.
 docs: .venv/.docs
 	$(BIN)/python docs/generate/results.py
-	$(BIN)/mkdocs build
+	$(BIN)/python docs/generate/pages.py
+	$(BIN)/zensical build --clean --strict

@@ -1,18 +1,12 @@
+# Read by Zensical. `make docs` prepares the pages first.
 site_name: limpet
-strict: true
+docs_dir: build/docs
 use_directory_urls: false
-exclude_docs: /generate/
-hooks: [docs/generate/hooks.py]
-validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
+extra_css: [site.css]
+validation: { invalid_links: true, invalid_link_anchors: true }
 
 theme:
-  name: material
   font: false
-  palette: { primary: teal }
   features: [navigation.sections, content.code.copy, search.highlight]
 
 plugins:
@@ -22,7 +16,7 @@ plugins:
         python:
           paths: [src]
           options:
-            extensions: ["docs/generate/hooks.py:Examples"]
+            extensions: ["docs/generate/pages.py:Examples"]
             docstring_options: { warn_unknown_params: false, warn_missing_types: false }
             docstring_section_style: list
             filters: ["!^_", "^__call__$"]
@@ -42,38 +36,11 @@ markdown_extensions:
 
 nav:
   - Home: index.md
-  - Start:
-      - choosing.md
-      - Fine-tuning under a limit: tutorial-fine-tuning.md
-      - A sequence of tasks: tutorial-tasks.md
-  - Guides:
-      - recipes.md
-      - commands.md
-      - trainers.md
-      - kinds.md
-      - other-models.md
-      - own-loop.md
-      - compare.md
-      - repair.md
-      - sharding.md
-      - merging.md
-      - unusual-models.md
-      - other-libraries.md
-      - pitfalls.md
-      - Extending: extending.md
-  - The lab:
-      - Runs: lab.md
-      - sweeps.md
-      - own-data.md
-      - extending-the-lab.md
-  - Measured:
-      - language-model.md
-      - results.md
-      - speed.md
-  - Reference:
-      - api.md
-      - methods.md
-      - formats.md
-      - upgrading.md
-      - architecture.md
-      - Per-example gradients: gradients.md
+  - Start: [choosing.md, tutorial-fine-tuning.md, tutorial-tasks.md]
+  - Commands: [commands.md, compare.md, repair.md, merging.md]
+  - Training under a limit: [trainers.md, lightning.md, own-loop.md, kinds.md, other-models.md]
+  - Penalties: [recipes.md, unusual-models.md, pitfalls.md, other-libraries.md, extending.md]
+  - Distributed training: [processes.md, sharding.md]
+  - The lab: [lab.md, sweeps.md, own-data.md, own-models.md, extending-the-lab.md]
+  - Measured: [language-model.md, results.md, speed.md]
+  - Reference: [api.md, methods.md, formats.md, upgrading.md, architecture.md, gradients.md]
