@@ -1,18 +1,16 @@
-"""Running one recipe of docs/unusual-models.md, and plain autograd to compare it with."""
+"""Running a script of examples/unusual-models, and plain autograd to compare it with."""
 
-import re
+import runpy
 from pathlib import Path
 
 from tests import reference
 
-PAGE = Path(__file__).parent.parent / "docs/unusual-models.md"
+SCRIPTS = Path(__file__).parent.parent / "examples/unusual-models"
 
 
-def run(heading):
+def run(script):
     """Its names, with the model in evaluation mode."""
-    section = PAGE.read_text(encoding="utf-8").split(f"\n## {heading}\n")[1]
-    names = {}
-    exec(compile(re.search(r"```python\n(.*?)```", section, re.DOTALL)[1], PAGE, "exec"), names)
+    names = runpy.run_path(SCRIPTS / f"{script}.py")
     names["model"].eval()
     return names
 

@@ -1,4 +1,4 @@
-"""Each recipe of docs/unusual-models.md gives what plain autograd gives."""
+"""Each script of examples/unusual-models gives what plain autograd gives."""
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 def test_sentence_embeddings():
-    names = recipes.run("Sentence embeddings with in-batch negatives")
+    names = recipes.run("in_batch_negatives")
     model, (batch,), scores = names["model"], names["batches"], names["scores"]
     expected = recipes.softmax_fisher(model, lambda: scores(model, batch)[0])
     actual = names["penalty"].importance()
@@ -22,7 +22,7 @@ def test_sentence_embeddings():
 
 
 def test_detr():
-    names = recipes.run("A detector: DETR")
+    names = recipes.run("detector")
     model, (batch,) = names["model"], names["batches"]
     terms = (
         recipes.squared_gradient(model, model(image[None], labels=[labels]).loss)
@@ -36,7 +36,7 @@ def test_detr():
 
 
 def test_ctc():
-    names = recipes.run("Speech with CTC")
+    names = recipes.run("ctc")
     model, (batch,) = names["model"], names["batches"]
     terms = (
         recipes.squared_gradient(model, model(**{k: v[[n]] for k, v in batch.items()}).loss)
@@ -47,7 +47,7 @@ def test_ctc():
 
 
 def test_vision_and_language():
-    names = recipes.run("A vision-language model")
+    names = recipes.run("vision_language")
     model, (batch,) = names["model"], names["batches"]
     assert all(values.any() for values in names["penalty"].importance().values())
     terms = []
@@ -81,7 +81,7 @@ def test_as_many_images_as_texts_but_not_one_each():
 
 
 def test_graphs():
-    names = recipes.run("A graph network")
+    names = recipes.run("graphs")
     model, graphs = names["model"], names["batches"].dataset
 
     def each_alone():
@@ -91,7 +91,7 @@ def test_graphs():
 
 
 def test_a_gaussian_policy():
-    names = recipes.run("A Gaussian policy")
+    names = recipes.run("policy")
     states, actual = torch.cat(names["batches"]), names["penalty"].importance()
     means = reference.fisher(names["model"].mean, states, None, likelihood="gaussian")
     expected = {f"mean.{name}": values for name, values in means.items()}

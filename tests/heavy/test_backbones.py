@@ -66,7 +66,7 @@ def test_the_example_in_the_docs(tmp_path, monkeypatch):
     for number in range(50):
         (folder := tmp_path / f"photos/{number % 10}").mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (28, 28), (25 * (number % 10), number, 0)).save(folder / f"{number}.png")
-    (block,) = (block for block in blocks("own-data.md", "toml") if "backbone" in block)
+    (block,) = (block for block in blocks("own-models.md", "toml") if "backbone" in block)
     short = {"methods": "replay", "seeds": 1, "strengths": 1, "steps": 200}
     experiment = read_experiment(tomllib.loads(block), **short)
     assert sweep(experiment, "out")["replay"].accuracy.mean > 30

@@ -13,7 +13,7 @@ from tests.helpers import assert_same, shake
 
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_in_batch_negatives():
-    names = recipes.run("A SentenceTransformer")
+    names = recipes.run("sentence_transformer")
     model, (batch,), scores = names["model"], names["batches"], names["scores"]
     expected = recipes.softmax_fisher(model, lambda: scores(model, batch)[0])
     actual = names["penalty"].importance()

@@ -1,13 +1,16 @@
-"""The tutorial on fine-tuning, as it is written, on distilgpt2."""
+"""The tutorial on fine-tuning, as it is written, on SmolLM2."""
 
-from tests.test_docs import run_page
+from tests.cli.conftest import cache, command  # noqa: F401
+from tests.test_docs import TUTORIAL, reported, run_the_tutorial
 
 
-def test_the_limit_holds_on_fresh_text_and_most_of_the_gain_stays(tmp_path, monkeypatch):
+def test_each_step_does_what_the_page_says(tmp_path, monkeypatch, command):  # noqa: F811
     monkeypatch.chdir(tmp_path)
-    names = run_page("docs/tutorial-fine-tuning.md", {})
-    (free_losses, free_drifts), (losses, drifts) = names["free"], names["limited"]
-    assert names["trainer"].drift() <= 0.05
-    assert drifts[60] < 0.07 < free_drifts[60]  # sixteen texts leave a wide sampling error
-    assert losses[0] - losses[60] > 0.8 * (free_losses[0] - free_losses[60])
-    assert (tmp_path / "tutorial-fine-tuning.svg").exists()
+    names = run_the_tutorial(TUTORIAL.read_text("utf-8"), command)
+    assert [answer[:2] for answer in names["ask"]("free")] == ['{"'] * 3
+    damage = reported("page")
+    assert damage["answer starts"] == max(damage.values()) > 1
+    for ticket, _, sky in names["answers"].values():
+        assert ticket.startswith('{"category"')
+        assert not sky.startswith(("{", "SELECT"))
+    assert names["answers"]["week-2"][1].startswith("SELECT")

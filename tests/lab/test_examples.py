@@ -8,7 +8,6 @@ import sys
 import tomllib
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from limpet.lab import Experiment, Results, read_experiment, sweep
@@ -53,13 +52,10 @@ def test_the_script_runs_on_files_of_the_same_format(example, mnist_dir, capsys)
 
 
 @pytest.mark.parametrize("page", ["sweeps.md", "own-data.md"])
-def test_the_code_in_the_docs_runs(example, mnist_dir, scripted, blobs, page):
+def test_the_code_in_the_docs_runs(example, mnist_dir, scripted, page):
     example(mnist_dir)
-    for name in ("first", "second"):
-        np.savez(f"{name}.npz", x=blobs[0], y=blobs[1])
     for block in blocks(page, "toml"):
-        if "backbone" not in block:  # which is downloaded, so the heavy tests run it
-            assert read_experiment({"methods": "none", **tomllib.loads(block)}).run_count > 0
+        assert read_experiment({"methods": "none", **tomllib.loads(block)}).run_count > 0
     names = {"__name__": "__main__"}
     for block in blocks(page, "python"):
         exec(block, names)

@@ -10,7 +10,7 @@ import torch
 
 import limpet
 from limpet.extend import check_estimator
-from limpet.lab import read_experiment, read_results, sweep
+from limpet.lab import read_experiment, read_results, resolve, run, sweep
 from tests.lab.test_examples import ROOT, blocks
 
 EXAMPLE = ROOT / "examples/extending"
@@ -52,21 +52,25 @@ def test_the_examples_estimator_is_sound_and_has_the_fishers_diagonal(example):
     assert fisher["weight"].tolist() == [[1, 4], [1, 4]]
 
 
+def test_the_example_likelihood_gives_its_closed_form(example):
+    from waiting_times import Exponential
+
+    waits = [(torch.full((5, 1), 3.0), torch.rand(5, 1))]
+    assert limpet.importance(torch.nn.Linear(1, 1), waits, likelihood=Exponential())["weight"] == 9
+
+
 def test_the_example_imports_nothing_private():
     sources = "".join(path.read_text(encoding="utf-8") for path in EXAMPLE.glob("*.py"))
     assert set(re.findall(r"\blimpet[\w.]*", sources)) == {"limpet.extend", "limpet.lab"}
 
 
 def test_the_page_runs(folder, command):
-    page, scripts = "extending-the-lab.md", []
+    page = "extending-the-lab.md"
     for block in [*blocks(page, "python"), *blocks(page, "toml")]:
-        if name := re.match(r"# (\S+)\n", block):
-            (folder / name[1]).write_text(block, encoding="utf-8")
-        else:
-            scripts.append(block)
+        (folder / re.match(r"# (\S+)\n", block)[1]).write_text(block, encoding="utf-8")
     for line in "".join(blocks(page, "sh")).splitlines():
         status, _, err = command(*shlex.split(line)[1:])
         assert status == 0, err
     assert [row.accuracy.mean > 50 for row in read_results("mine").methods] == [True] * 4
-    exec("".join(scripts), names := {})
-    assert names["record"]["status"] == "finished"
+    classes = sys.modules["drifting"].DriftingClouds, sys.modules["blend"].Blend
+    assert run(resolve(*classes, strength=0.1))["status"] == "finished"

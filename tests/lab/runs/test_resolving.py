@@ -125,5 +125,7 @@ def test_bad_settings_are_refused(choices, message):
 
 def test_the_docs_name_every_benchmark_method_and_setting():
     docs = Path(__file__).parents[3] / "docs"
-    page = "".join((docs / name).read_text(encoding="utf-8") for name in ("lab.md", "own-data.md"))
+    page = "".join(
+        (docs / f"{name}.md").read_text("utf-8") for name in ("lab", "own-models", "formats")
+    )
     assert [name for name in [*BENCHMARKS, *METHODS, *MEANINGS] if f"`{name}`" not in page] == []

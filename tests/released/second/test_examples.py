@@ -9,3 +9,7 @@ def test_the_page_on_trainers(tmp_path, monkeypatch):
     names = run_page(FILES / "trainers.md", {})
     assert names["callback"].drift() <= 0.05
     assert names["budget"].drift() <= 0.05
+
+
+def test_the_page_on_extending():
+    assert run_page(FILES / "extending.md", {})["penalty"].tasks == 1
