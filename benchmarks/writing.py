@@ -14,9 +14,9 @@ import transformers
 from limpet.integrations.transformers import own_text
 
 
-def small_llama():
-    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
-    config = transformers.LlamaConfig(vocab_size=8192, num_attention_heads=4, **sizes)
+def small_llama(layers=2, width=128, vocabulary=8192):
+    sizes = {"hidden_size": width, "intermediate_size": 2 * width, "num_hidden_layers": layers}
+    config = transformers.LlamaConfig(vocab_size=vocabulary, num_attention_heads=4, **sizes)
     words = tokenizers.models.WordLevel({str(i): i for i in range(config.vocab_size)}, "0")
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
     return transformers.LlamaForCausalLM(config).eval(), tokenizer

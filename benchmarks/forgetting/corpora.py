@@ -9,7 +9,6 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
-TOKENS = 64
 TASKS = ("licences", "tickets", "wikisql", "calls")
 DOCUMENTS = ("news", "novels", "python", "german", "wikitext")
 # Legal English, from Debian's package base-files.
@@ -37,6 +36,8 @@ def half(items, split: str):
 class Corpora:
     folder: Path
     tokenizer: object
+    tokens: int = 64
+    """In a piece of raw text."""
 
     def task(self, name: str, split: str) -> list[Row]:
         if name == "licences":
@@ -123,9 +124,9 @@ class Corpora:
 
     def _pieces(self, texts: list[str]) -> list[Row]:
         pieces = [
-            tokens[start : start + TOKENS]
+            tokens[start : start + self.tokens]
             for tokens in map(self.encode, texts)
-            for start in range(0, len(tokens) - TOKENS + 1, TOKENS)
+            for start in range(0, len(tokens) - self.tokens + 1, self.tokens)
         ]
         return [{"input_ids": piece, "labels": piece} for piece in shuffled(pieces)]
 
