@@ -132,7 +132,7 @@ FAILURES = {
     "inside a unit": (error_inside_a_unit, _from(1, ZeroDivisionError)),
     "nan": (nan_in_one_shard, _from(1, NotFiniteError, "The parameter 'first.bias' holds NaN")),
     "base": (base_changed_in_one_shard, _from(1, MismatchError, "The base weight 'first.weight'")),
-    "folder": (nowhere_to_save, _from(0, MissingFileError, "The penalty could not be saved")),
+    "folder": (nowhere_to_save, _from(0, MissingFileError, "no/such/folder could not be saved")),
     "paths": (a_path_each, {None: "MismatchError: Processes 0 and 1 differ in the path"}),
     "missing": (a_file_missing_in_one, _from(1, MissingFileError, "There is no file missing")),
     **{

@@ -46,7 +46,7 @@ def grown(world, sharded_first):
     if sharded_first:
         for unit in (model.first, *model.blocks, model.head):
             world.spread(unit)
-    limit = limpet.DriftLimit(model, {"old": old}, 0.01)
+    limit = limpet.DriftLimit(model, {"old": old}, 0.01, group=torch.distributed.group.WORLD)
     model.head = world.spread(head) if sharded_first else head
     if not sharded_first:
         world.spread(model, model.blocks)
