@@ -188,6 +188,11 @@ def _gathered_size(site: Site, layout: Layout) -> int:
     return 2 * row if isinstance(layout, Routed) else 0
 
 
+def _as_channels(deltas: Iterable[Tensor]) -> Tensor:
+    """Each (examples, positions, channels, ...), concatenated with the channels last in memory."""
+    return torch.cat([delta.movedim(2, -1) for delta in deltas], -1).movedim(-1, 2)
+
+
 class _ExampleSums:
     """Forms the per-example gradients of one parameter or part, a few examples at a time."""
 
@@ -215,15 +220,21 @@ class _ExampleSums:
             return
         terms, like = self._terms, passes[0][0][0]
         is_sparse = len(terms) == 1 and terms[0].table is not None
-        step = piece_size(self._size(is_sparse), like)
+        stacked = len(passes) if all(use.site.stacks_passes for use in self.uses) else 1
+        step = piece_size(self._size(is_sparse, stacked), like)
         for start in range(0, self._examples, step):
             piece = slice(start, start + step)
             prepared = [
                 None if (inputs := term.inputs(piece)) is None else term.use.site.prepare(inputs)
                 for term in terms
             ]
-            for rows in passes:
-                deltas = [term.by_example(r, piece) for term, r in zip(terms, rows, strict=True)]
+            by_pass: Iterable[list[Tensor]] = (
+                [term.by_example(r, piece) for term, r in zip(terms, rows, strict=True)]
+                for rows in passes
+            )
+            if stacked > 1:
+                by_pass = [list(map(_as_channels, zip(*by_pass, strict=True)))]
+            for deltas in by_pass:
                 if is_sparse:
                     self._add_tokens(prepared[0], deltas[0])
                 else:
@@ -231,13 +242,13 @@ class _ExampleSums:
                         self._name, self._part, self._gradients(prepared, deltas)
                     )
 
-    def _size(self, is_sparse: bool) -> int:
+    def _size(self, is_sparse: bool, stacked: int) -> int:
         """How many numbers an example needs."""
         sites = [(use.site, self._layouts[use.site]) for use in self.uses]
         rows = sum((s.prepared_size + _gathered_size(s, at)) * at.positions for s, at in sites)
         if is_sparse:
             return rows + sum(s.output_shape[-1] * at.positions for s, at in sites)
-        return rows + max(use.gradient_size for use in self.uses)
+        return rows + stacked * max(use.gradient_size for use in self.uses)
 
     def _add_tokens(self, tokens: Tensor | None, delta: Tensor) -> None:
         table = self._terms[0].table

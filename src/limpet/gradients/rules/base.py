@@ -21,6 +21,8 @@ class Site(ABC):
     name: str
     passes_at_once = 1
     """How many backward passes are worth buffering, to share the work of `prepare`."""
+    stacks_passes = False
+    """`gradients` also takes several passes' δ, concatenated as channels, and gives each one's."""
     row_axes: tuple[int, ...] = (0,)
     """The axes of the output that number its rows."""
     span: slice | None = None

@@ -12,13 +12,16 @@ from limpet.gradients.rules.base import Product
 
 # From this many places on, oneDNN's grouped convolution is faster than patches. Below, far slower.
 _LARGE_MAP = 256
+_STACKED_PASSES = 3  # they fill the vector registers better, but more would leave the cache
+_LEAST_OUTPUTS = 32  # with fewer, a forward convolution leaves its vector registers half empty
 
 
 class Convolution(Product):
     """An example's gradient is Σ δ patchᵀ over the places of the kernel.
 
     A transposed convolution is the same with the roles swapped: the patches are cut from δ. On a
-    CPU, large maps need no patches: one grouped convolution gives the gradients of all examples.
+    CPU, oneDNN is faster than a matrix product, so one convolution in which each example has groups
+    of its own gives all their gradients: its backward on large maps, and its forward on small ones.
     """
 
     name = "convolution"
@@ -30,8 +33,14 @@ class Convolution(Product):
         self.kernel = self.operand_shape[2:]
         is_window = len(self.kernel) == 2 and math.prod(self.kernel) > 1 and not self.transposed
         is_large = math.prod(self.output_shape[2:]) >= _LARGE_MAP
-        self._as_groups = is_window and is_large and _has_onednn(node)
-        if not (self.transposed or self._as_groups):
+        is_wide = self.groups == 1 and self.operand_shape[0] >= _LEAST_OUTPUTS
+        is_tuned = is_window and _has_onednn(node)
+        self._as_groups = is_tuned and is_large
+        self._as_kernel = is_tuned and is_wide and not is_large
+        self.stacks_passes = self.groups == 1 and (self._as_groups or self._as_kernel)
+        if self.stacks_passes:
+            self.passes_at_once = _STACKED_PASSES
+        elif not (self.transposed or self._as_groups):
             self.passes_at_once = min(math.prod(self.kernel), 9)
 
     @property
@@ -50,12 +59,16 @@ class Convolution(Product):
     def prepare(self, inputs: Tensor) -> Tensor:
         if self._as_groups:
             return _examples_as_channels(inputs)
+        if self._as_kernel:
+            return self._columns(inputs)
         return inputs if self.transposed else self.input_vectors(inputs)
 
     def gradients(self, prepared: Tensor | None, delta: Tensor) -> Tensor:
         assert prepared is not None
         if self._as_groups:
             return self._grouped_gradients(prepared, delta)
+        if self._as_kernel:
+            return self._kernel_gradients(prepared, delta)
         if self.transposed:
             products = self.output_vectors(prepared).mT @ self._patches(delta, prepared.shape[3:])
         else:
@@ -63,10 +76,9 @@ class Convolution(Product):
         return products.view(len(delta), self.operand_shape[0], *self.kernel, -1).movedim(-1, 2)
 
     def _grouped_gradients(self, images: Tensor, delta: Tensor) -> Tensor:
-        """The weight gradient of one convolution in which each example has groups of its own."""
-        examples, (outputs, *others) = len(delta), self.operand_shape
+        examples, others = len(delta), self.operand_shape[1:]
         weight = torch.empty(
-            examples * outputs,
+            examples * delta.shape[2],
             *others,
             dtype=delta.dtype,
             device=delta.device,
@@ -77,7 +89,29 @@ class Convolution(Product):
         _, gradient, _ = torch.ops.aten.convolution_backward(
             _examples_as_channels(delta), images, weight, None, *options, [False, True, False]
         )
-        return gradient.unflatten(0, (examples, outputs))
+        return gradient.unflatten(0, (-1, self.operand_shape[0]))
+
+    def _columns(self, images: Tensor) -> Tensor:
+        """Unfolded along the width alone, as one channels-last image.
+
+        Its shape is (1, examples × frames × places in a row, height, kernel's width × channels).
+        """
+        (_, padding), (_, stride), (_, dilation) = self._geometry
+        padded = F.pad(images.movedim(2, -1), [0, 0, padding, padding])
+        windows = padded.unfold(3, (self.kernel[1] - 1) * dilation + 1, stride)[..., ::dilation]
+        # Two copies that each move runs are faster than one that moves single numbers.
+        columns = windows.permute(2, 5, 0, 1, 3, 4).contiguous().flatten(2, 4).mT.contiguous()
+        return columns.flatten(1, 2)[None].permute(0, 3, 1, 2)
+
+    def _kernel_gradients(self, columns: Tensor, delta: Tensor) -> Tensor:
+        """δ is the kernel, and slides down the columns: stride and dilation swap their roles."""
+        (padding, _), (stride, _), (dilation, _) = self._geometry
+        examples, _, outputs, height, _ = delta.shape
+        kernel = delta.permute(0, 2, 3, 1, 4).contiguous().view(examples * outputs, height, 1, -1)
+        geometry = (dilation, 1), (padding, 0), (stride, 1)
+        products = F.conv2d(columns, kernel.permute(0, 3, 1, 2), None, *geometry, examples)
+        wanted = products[0, :, : self.kernel[0]].unflatten(2, (self.kernel[1], -1))
+        return wanted.movedim(-1, 1).unflatten(0, (-1, self.operand_shape[0]))
 
     def input_vectors(self, inputs: Tensor) -> Tensor:
         return self._patches(inputs, self.output_shape[2:])

@@ -1,5 +1,6 @@
 """The scales of layer, RMS, batch and group norm: an example's gradient is Σ δ · x̂."""
 
+import math
 from functools import cached_property
 
 from torch import Tensor
@@ -32,10 +33,20 @@ class BatchNormScale(ChannelBias):
 
     @cached_property
     def inputs(self) -> Tensor:
-        mean, variance = self._saved("running_mean"), self._saved("running_var")
+        """Not normalised: the statistics are constants, and are applied to the sums instead."""
         epsilon = getattr(self.node, "_saved_eps", None)
         epsilon = self.node._saved_epsilon if epsilon is None else epsilon  # on a GPU
-        return F.batch_norm(self._saved("input"), mean, variance, eps=epsilon)
+        self._mean = self._saved("running_mean")
+        self._scale = (self._saved("running_var") + epsilon).rsqrt()
+        return self._saved("input")
+
+    @property
+    def prepared_size(self) -> int:
+        return 4 * math.prod(self.output_shape[1:])  # so that a piece's products stay in the cache
+
+    def gradients(self, prepared: Tensor | None, delta: Tensor) -> Tensor:
+        products, sums = super().gradients(prepared, delta), super().gradients(None, delta)
+        return products.addcmul_(sums, self._mean, value=-1).mul_(self._scale)
 
 
 class GroupNormScale(ChannelBias):
