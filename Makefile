@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-heavy test-avalanche docs
+.PHONY: setup demo test test-heavy test-avalanche gpu docs
 
 setup: .venv/.installed
 
@@ -27,6 +27,20 @@ test: setup
 
 test-heavy: .venv/.heavy
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile tests/heavy
+
+# The tests and benchmarks that need a GPU, on one. SmolLM2-135M is downloaded on first use.
+gpu: export CUDA_VISIBLE_DEVICES ?= 0
+gpu: setup
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit( \
+		f"make gpu needs a CUDA GPU, and torch {torch.__version__} sees none. Use make test on a CPU.")'
+	$(BIN)/pytest tests/heavy/test_device.py \
+		tests/gradients/test_models.py::test_exact_fisher_on_cuda \
+		tests/penalty/test_matching.py::test_another_device
+	$(BIN)/python benchmarks/fisher.py --device cuda --rounds 3
+	$(BIN)/python benchmarks/architectures.py --device cuda --rounds 3 --only small
+	$(BIN)/python benchmarks/estimators.py --device cuda --rounds 3 --only costs
+	$(BIN)/python benchmarks/steps.py --device cuda --rounds 3 --only diagonal kronecker floor
+	$(BIN)/python benchmarks/limit.py --device cuda
 
 # Avalanche needs torchvision, and so a torch of its own: the oldest that limpet accepts.
 .venv-avalanche/.installed: pyproject.toml
