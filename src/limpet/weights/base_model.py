@@ -9,7 +9,7 @@ from torch import nn
 from limpet.errors import BadValueError
 
 
-def _adapted_layers(model: nn.Module) -> list[Any]:
+def adapted_layers(model: nn.Module) -> list[Any]:
     # PEFT's layers have a flag of this name, and a model of Transformers a method.
     return [m for m in model.modules() if isinstance(getattr(m, "disable_adapters", None), bool)]
 
@@ -19,7 +19,7 @@ def _wrappers(model: nn.Module) -> list[Any]:
 
 
 def has_adapters(model: nn.Module) -> bool:
-    return bool(_wrappers(model) or _adapted_layers(model))
+    return bool(_wrappers(model) or adapted_layers(model))
 
 
 @contextmanager
@@ -35,7 +35,7 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
             stack.callback(setattr, parameter, "requires_grad", parameter.requires_grad)
         if wrappers := _wrappers(model):
             stack.enter_context(wrappers[0].disable_adapter())
-        for layer in _adapted_layers(model):
+        for layer in adapted_layers(model):
             if not layer.disable_adapters:
                 stack.callback(layer.enable_adapters, True)
                 layer.enable_adapters(False)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from limpet.distributed.fsdp import full_tensor
 from limpet.support.tensors import raw_bytes
+from limpet.weights.base_model import adapted_layers
 from limpet.weights.parameters import unwrap
 
 _TENSORS_AT_ONCE = 8
@@ -51,7 +52,7 @@ def unwrapped_name(name: str) -> str:
 
 def runs_as_base(model: nn.Module) -> bool:
     """Whether it has no PEFT adapter, or only such as are switched off or are a fresh LoRA."""
-    return not learns_a_prompt(model) and all(map(_changes_nothing, _adapted_layers(model)))
+    return not learns_a_prompt(model) and all(map(_changes_nothing, adapted_layers(model)))
 
 
 def learns_a_prompt(model: nn.Module) -> bool:
@@ -61,10 +62,6 @@ def learns_a_prompt(model: nn.Module) -> bool:
         each.active_peft_config.is_prompt_learning and each.has_active_enabled_adapter
         for each in wrappers
     )
-
-
-def _adapted_layers(model: nn.Module) -> list[Any]:
-    return [m for m in model.modules() if isinstance(getattr(m, "disable_adapters", None), bool)]
 
 
 def _changes_nothing(layer: Any) -> bool:
@@ -105,7 +102,7 @@ def _config(model: nn.Module) -> list[Any]:
 def _adapters(model: nn.Module) -> list[Any]:
     return [
         [layer.disable_adapters, layer.active_adapters, getattr(layer, "scaling", None)]
-        for layer in _adapted_layers(model)
+        for layer in adapted_layers(model)
     ]
 
 
