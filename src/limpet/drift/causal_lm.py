@@ -154,7 +154,7 @@ class CausalLM:
     def _find_traits(self) -> None:
         traits, config = self._traits, self._inner.config.get_text_config()
         ids = torch.tensor([[1, 2, 3, 4, 2, 1], [1, 2, 4, 1, 3, 3]], device="cpu")
-        ids = (ids * 97) % self.classes
+        ids = ids * min(97, self.classes // 5)  # packing puts the first before the second
         with self._head_outputs(lambda logits: setattr(self, "_head_dtype", logits.dtype)):
             plain = self._call({"input_ids": ids})[:, -6:]
         places = torch.tensor([1, 3, 6, 7], device="cpu")
@@ -176,7 +176,8 @@ class CausalLM:
         inputs, places = self._packed_inputs(packed), packed.places.flatten()
         together, *_ = self._run(inputs, places)
         # Recurrent and convolutional layers ignore the mask, by less than rounding may hide.
-        other = (packed.input_ids + (packed.texts == 1)) % self.classes
+        other = packed.input_ids.clone()
+        other[0, packed.places[0, 2:]] = 0
         changed, *_ = self._run(inputs | {"input_ids": other}, places)
         is_apart = torch.allclose(changed[6:], together[6:], rtol=0, atol=1e-5)
         if is_apart and self._agree(together, plain.flatten(0, 1)):

@@ -1,4 +1,4 @@
-"""Texts that share a prefix, packed into few rows that each hold the prefix once."""
+"""Texts packed into few rows without padding. A row holds a prefix that they share only once."""
 
 import math
 from collections.abc import Sequence
@@ -7,45 +7,64 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from limpet.support.sequences import common_length
+
 # Attention is quadratic in a row's length, and stays a small part of the work up to here.
 _ROW = 256
 
 
 class Packed(NamedTuple):
+    """Each row is a prefix tree of its texts, in depth-first order."""
+
     input_ids: Tensor
     position_ids: Tensor
-    texts: Tensor
-    """Which text a token is of, from 1. The prefix is 0, and padding −1."""
+    ends: Tensor
+    """For each token, the place in its row after the last one that continues it."""
     places: Tensor
     """(texts, positions): where each token went, as an index into the flattened rows."""
 
     def attention_mask(self, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """Additive. A token sees the prefix and its own text, up to itself."""
-        texts = self.texts.to(device, non_blocking=True)
-        sees = ((texts[:, None] == texts[..., None]) | (texts[:, None] == 0)).tril()
+        """Additive. A token sees its own text, up to itself."""
+        ends = self.ends.to(device, non_blocking=True)
+        sees = (torch.arange(ends.shape[1], device=device)[:, None] < ends[:, None]).tril()
         mask = torch.zeros_like(sees, dtype=dtype).masked_fill_(~sees, torch.finfo(dtype).min)
         return mask.unsqueeze(1)
 
 
 def pack(ids: Tensor, lengths: Sequence[int]) -> Packed:
     """Rows of about equal length, from the first `lengths` tokens of each row of `ids`."""
-    prefix = int((ids == ids[:1]).all(0)[: min(lengths)].cumprod(0).sum())
-    filled = [prefix] * max(1, min(math.ceil(sum(n - prefix for n in lengths) / _ROW), len(ids)))
-    starts = {}
-    for text in sorted(range(len(ids)), key=lambda text: -lengths[text]):
-        row = filled.index(min(filled))
-        starts[text] = row, filled[row]
-        filled[row] += lengths[text] - prefix
-    width, positions = max(filled), torch.arange(ids.shape[1], device="cpu")
-    tokens, position_ids = ids.new_zeros(2, len(filled), width)
-    texts, places = torch.full_like(tokens, -1), torch.zeros_like(ids)
-    tokens[:, :prefix], position_ids[:, :prefix] = ids[0, :prefix], positions[:prefix]
-    texts[:, :prefix], places[:, :prefix] = 0, positions[:prefix]
-    for text, (row, start) in starts.items():
-        own, there = slice(prefix, lengths[text]), slice(start, start + lengths[text] - prefix)
-        tokens[row, there], position_ids[row, there] = ids[text, own], positions[own]
-        texts[row, there], places[text, own] = (
-            text + 1,
-            positions[own] + row * width + start - prefix,
-        )
-    return Packed(tokens, position_ids, texts, places)
+    texts = [text[:length] for text, length in zip(ids.tolist(), lengths, strict=True)]
+    rows, width = _rows(texts)
+    tokens, position_ids = ids.new_zeros(2, len(rows), width)
+    ends, places = torch.arange(1, width + 1, device="cpu").repeat(len(rows), 1), ids * 0
+    for row, members in enumerate(rows):
+        last, filled = None, 0
+        for text in sorted(members, key=texts.__getitem__):
+            shared, length = 0, lengths[text]
+            if last is not None:
+                shared = common_length(texts[last], texts[text])
+                places[text, :shared] = places[last, :shared]
+            own = torch.arange(filled, filled := filled + length - shared, device="cpu")
+            tokens[row, own] = ids[text, shared:length]
+            position_ids[row, own] = torch.arange(shared, length, device="cpu")
+            places[text, shared:length] = own + row * width
+            ends.view(-1)[places[text, :length]] = filled
+            last = text
+    return Packed(tokens, position_ids, ends, places)
+
+
+def _rows(texts: list[list[int]]) -> tuple[list[list[int]], int]:
+    """Each row's texts, and the longest row's length. A text joins the row that ends shortest."""
+    ordered = sorted(texts)
+    distinct = sum(map(len, texts)) - sum(map(common_length, ordered, ordered[1:]))
+    rows: list[list[int]] = [[] for _ in range(min(math.ceil(distinct / _ROW), len(texts)))]
+    filled = [0] * len(rows)
+    for text in sorted(range(len(texts)), key=lambda text: -len(texts[text])):
+        after = [
+            size + len(texts[text]) - max([0, *(common_length(texts[text], texts[t]) for t in row)])
+            for row, size in zip(rows, filled, strict=True)
+        ]
+        best = after.index(min(after))
+        rows[best].append(text)
+        filled[best] = after[best]
+    return [row for row in rows if row], max(filled)

@@ -157,8 +157,7 @@ class Budget:
         if self.teacher is None or not self.multiplier:
             progress.owed = examples  # so that the first step with a multiplier distils
             return torch.zeros(())
-        # Fewer passes, each with more weight, while the drift is under its target.
-        pace = min(self._pace * max(self._controller.ratio, 1 / SPAN), examples)
+        pace = min(self._pace * self._controller.pace(), examples)
         progress.owed = min(progress.owed + pace, 2 * examples - pace)
         if progress.owed < examples * (1 - 1e-9):
             return torch.zeros(())

@@ -51,6 +51,15 @@ class Controller:
             return 0.0
         return FIRST / math.sqrt(limit) * math.exp(self.integral + self._error)
 
+    def pace(self) -> float:
+        """The share of a kind's usual examples to distil on, each with that much more weight.
+
+        It follows the drift. Once λ has found its scale, a small λ needs fewer too, for the noise
+        that it adds to the gradient is small.
+        """
+        weight = math.exp((self.integral or 0) + self._error) / SPAN if self.age > SEARCH else 1
+        return max(self.ratio * min(weight, 1), 1 / SPAN)
+
     def update(self, drift: float, limit: float, steps: int, *, may_rise: bool = True) -> None:
         """With a measurement that was taken `steps` after the last."""
         time = steps / self.response

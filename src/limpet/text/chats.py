@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 from limpet.errors import BadTypeError, BadValueError, LimpetError
+from limpet.support.sequences import common_length
 
 Message = Mapping[str, Any]
 IGNORED = -100
@@ -23,12 +24,6 @@ def is_chat(value: Any) -> bool:
         and len(value) > 0
         and all(isinstance(message, Mapping) and "role" in message for message in value)
     )
-
-
-def common_length(one: Sequence[Any], other: Sequence[Any]) -> int:
-    """Of the longest prefix that both have."""
-    unlike = (i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(unlike, min(len(one), len(other)))
 
 
 def has_template(tokenizer: Any) -> bool:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from limpet.errors import BadTypeError, BadValueError
+from limpet.support.sequences import common_length
 from limpet.text.chats import (
     IGNORED,
     chat_format,
-    common_length,
     has_template,
     is_chat,
     template_options,

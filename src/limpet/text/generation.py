@@ -15,8 +15,8 @@ from limpet.distributed.gathering import whole_weights
 from limpet.distributed.processes import Processes
 from limpet.errors import NotFiniteError
 from limpet.support.modes import evaluating
+from limpet.support.sequences import common_length
 from limpet.text import models
-from limpet.text.chats import common_length
 from limpet.weights.digest import learns_a_prompt
 from limpet.weights.parameters import unwrap
 

@@ -101,7 +101,9 @@ def own_kinds(
         >>> limit = limpet.DriftLimit(model, keep, max_drift=0.05)
     """
     check_choice("reference", reference, ["start", "base"])
-    steps = _rounded(check_count("steps", steps or 1) * 0.7, FEWEST_STEPS, MOST_STEPS)
+    # The later steps of a run distil on fewer texts.
+    steps = round(math.sqrt(FEWEST_STEPS * check_count("steps", steps or 1)))
+    steps = _rounded(steps * 0.7, FEWEST_STEPS, MOST_STEPS)
     tokens = _rounded(check_count("tokens", tokens or 1) * 0.8, FEWEST_TOKENS, MOST_TOKENS)
     options = template_options(tools, chat_template_kwargs)
     if group is None and (sharding := Sharding.of(model)):
