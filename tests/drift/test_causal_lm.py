@@ -92,7 +92,9 @@ def test_one_pass_holds_the_prefix_once_and_the_head_sees_only_what_counts():
     drift, shapes, heads = limpet.Drift(model, rows), input_shapes(model), []
     model.lm_head.register_forward_hook(lambda _, __, logits: heads.append(logits.shape))
     drift(), drift.loss(6)
-    assert shapes == [(1, 10 + sum(row["input_ids"].shape[1] - 11 for row in rows))] * 2
+    texts = [row["input_ids"][0].tolist() for row in rows]
+    prefixes = {tuple(text[:end]) for text in texts for end in range(1, len(text))}
+    assert shapes == [(1, len(prefixes))] * 2
     assert heads == [(1, 6, 30)] * 2
 
 

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 import limpet
 from limpet import errors
+from limpet.drift.statistics import Estimate
 from tests.drift.test_drift import divergences, through_a_file
 from tests.helpers import mlp, shake
 
@@ -134,3 +135,19 @@ def test_wrong_arguments_are_refused():
         limpet.Budget(penalty, drift, limit=1, teacher=drift)
     with pytest.raises(errors.BadValueError, match="holds nothing"):
         limpet.Budget(limpet.Penalty(run.model, limpet.Identity(), strength=1), drift, limit=1)
+
+
+@pytest.mark.parametrize(("first", "late_passes"), [(1.0, 10), (8.0, 40)])
+def test_a_small_multiplier_distils_seldom_once_it_has_settled(first, late_passes, monkeypatch):
+    model = nn.Linear(4, 3)
+    drift, teacher = (limpet.Drift(model, [torch.randn(200, 4)]) for _ in range(2))
+    at_target = torch.tensor(0.85 * LIMIT, requires_grad=True)
+    monkeypatch.setattr(teacher, "loss", lambda *_, **__: at_target)
+    monkeypatch.setattr(drift, "measure", lambda *_, **__: Estimate(at_target.item(), 0, 1))
+    budget, weights = limpet.Budget(None, drift, limit=LIMIT, teacher=teacher, first=first), []
+    for _ in range(180):
+        weights.append(budget.loss().item() / at_target.item())
+        budget.step()
+    assert sum(map(bool, weights[20:60])) == pytest.approx(20, abs=1)
+    assert sum(map(bool, weights[100:])) == pytest.approx(late_passes, abs=1)
+    assert sum(weights[100:]) / 80 == pytest.approx(budget.multiplier, rel=0.1)
