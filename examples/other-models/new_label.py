@@ -13,7 +13,8 @@ from limpet.integrations.transformers import PenaltyTrainer
 
 NAME = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 data, tokenizer = data_folder(__doc__), AutoTokenizer.from_pretrained(NAME)
-news = [line for line in shuffled_lines(data / "ntrex/newstest2019-src.eng.txt") if len(line) < 90]
+lines = shuffled_lines(data / "ntrex/newstest2019-src.eng.txt")
+news = [line for line in lines if len(line) < 90 and "?" not in line]
 science = shuffled_lines(data / "arc-easy/arc_easy.jsonl")
 questions = [row["query"].removeprefix("Question: ") for row in science if len(row["query"]) < 80]
 new = [{**tokenizer(text), "labels": 2} for text in questions[:-64]]
@@ -23,13 +24,6 @@ def add_a_label(model):
     old, head = model.classifier, torch.nn.Linear(model.config.dim, 3)
     head.weight.data[:2], head.bias.data[:2] = old.weight.data, old.bias.data
     model.classifier, model.num_labels, model.config.num_labels = head, 3, 3
-
-
-def optimizer_of(model):
-    """A new row of the head has further to go than the pretrained weights."""
-    head = {"params": model.classifier.parameters(), "lr": 1e-3}
-    body = [p for name, p in model.named_parameters() if not name.startswith("classifier")]
-    return torch.optim.AdamW([head, {"params": body}], 2e-5, fused=True)
 
 
 @torch.no_grad()
@@ -42,8 +36,8 @@ def logits(model, texts):
 before = logits(AutoModelForSequenceClassification.from_pretrained(NAME), news[-128:])
 for run in ("free", "limited"):
     model = AutoModelForSequenceClassification.from_pretrained(NAME)
-    model.distilbert.embeddings.requires_grad_(False)
-    arguments = TrainingArguments(**settings(steps=240, learning_rate=2e-5, batch_size=8))
+    model.distilbert.requires_grad_(False)
+    arguments = TrainingArguments(**settings(steps=240, learning_rate=1e-3, batch_size=8))
     parts = {"train_dataset": new, "processing_class": tokenizer}
     if run == "free":
         trainer = Trainer(model, arguments, **parts)
@@ -51,7 +45,6 @@ for run in ("free", "limited"):
         trainer = PenaltyTrainer(model, arguments, **parts, max_drift=0.05)
         trainer.consolidate(news[:-128])  # before the head grows
     add_a_label(model)
-    trainer.optimizer = optimizer_of(model)
     trainer.train()
     after = logits(model, news[-128:])
     show(
