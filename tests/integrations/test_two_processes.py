@@ -9,6 +9,8 @@ from peft import LoraConfig, get_peft_model
 from limpet.integrations.lightning import PenaltyCallback
 from tests.helpers import assert_same, batches
 from tests.integrations import by_hand, test_lightning, test_transformers
+from tests.integrations import test_lightning_endings as lightning_endings
+from tests.integrations import test_transformers_endings as endings
 from tests.integrations import tiny_language as tiny
 from tests.integrations import two_tasks as two
 from tests.integrations.by_hand import weights
@@ -43,6 +45,29 @@ def unseeded_module(rank):
     return weights(module), two.drift(module.net) / 0.05
 
 
+def fail(_):
+    raise ZeroDivisionError
+
+
+def failed_trainer(rank):
+    failing = [endings.at_step(3, "on_step_begin", fail)]
+    trainer = two.trainer("failed", callbacks=failing, ddp_backend="gloo")
+    with pytest.raises(ZeroDivisionError):
+        trainer.train()
+    torch.distributed.barrier()
+    return weights(endings.saved_in("failed/_interrupted-3")), weights(trainer.model.net)
+
+
+def failed_module(rank):
+    module, failing = two.Module(), lightning_endings.at_step(3, fail)
+    with pytest.raises(ZeroDivisionError):
+        two.fit(Path("stopped"), two.callback(), failing, module=module, devices=2, strategy="ddp")
+    torch.distributed.barrier()
+    (file,) = Path("stopped").rglob("interrupted-step=3.ckpt")
+    return weights(lightning_endings.saved_in(file)), weights(module.net)
+
+
+FAILURES = {case.__name__: case for case in (failed_trainer, failed_module)}
 PENALTIES = {
     "transformers": test_transformers.train_and_consolidate,
     "lightning": test_lightning.train_and_consolidate,
@@ -51,7 +76,7 @@ LIMITS = {case.__name__: case for case in (unseeded_adapter, sft_with_old_string
 
 
 def run_all(rank):
-    return {name: case(rank) for name, case in (LIMITS | PENALTIES).items()}
+    return {name: case(rank) for name, case in (LIMITS | PENALTIES | FAILURES).items()}
 
 
 @pytest.fixture(scope="module")
@@ -75,3 +100,10 @@ def test_the_replicas_stay_equal_and_keep_the_limit(results, name):
     (first, share_of_the_limit), (second, _) = (each[name] for each in results)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     assert 0.1 < share_of_the_limit < 1.4
+
+
+@pytest.mark.parametrize("name", FAILURES)
+def test_an_error_does_not_cost_the_trained_weights(results, name):
+    saved, trained = results[1][name]
+    torch.testing.assert_close(saved, trained)
+    assert not torch.equal(trained[0], weights(two.network())[0])

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from limpet import DriftLimit, Keep, Penalty, Report
+from limpet.distributed.deepspeed import partitioned
+from limpet.distributed.fsdp import is_sharded
 from limpet.distributed.processes import Processes
 from limpet.distributed.replicas import broadcast_weights
 from limpet.errors import (
@@ -185,11 +187,16 @@ class Protection:
     def save_after(self, error: BaseException, save: Callable[[], Path], group: Any) -> None:
         """Save the trained weights, within the limit if they can be, and say where."""
         by_the_limit = isinstance(error, OverLimitError | NotFiniteError)
-        # Only the limit's errors reach all processes at the same point. Others would hang here.
-        if not self._stepped or (group is not None and not by_the_limit):
+        if not self._stepped or self.limit is None:
             return
+        # Only the limit's errors reach all processes at the same point. After another, the first
+        # process saves its own copy of the weights, if it has one, and waits for no other.
+        if group is not None and not by_the_limit:
+            model = self.limit.model
+            if Processes(group).rank or is_sharded(model) or partitioned(model):
+                return
         self._stepped, where = False, "may be over the limit"
-        if not by_the_limit:
+        if group is None and not by_the_limit:
             with suppress(Exception):  # the first error is the one to show
                 self.finish()
                 where = "are within the limit"

@@ -6,7 +6,7 @@ from statistics import fmean
 from limpet.drift import KindReport
 from limpet.limit.budget import Budget
 
-_NOTICEABLE = 0.01  # nats of the new task's loss
+_NOTICEABLE = 0.03  # nats of the new task's loss
 _NEAR = 0.25
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from lightning.pytorch import Trainer
@@ -62,7 +63,8 @@ def save_interrupted(trainer: Trainer) -> Path:
     """The weights alone, for a step may be half done."""
     folder = next((saver.dirpath for saver in _savers(trainer)), None) or trainer.default_root_dir
     path = Path(folder, f"interrupted-step={trainer.global_step}.ckpt")
-    trainer.save_checkpoint(path, weights_only=True)
+    with patch.object(trainer.strategy, "barrier"):  # the other processes may be gone
+        trainer.save_checkpoint(path, weights_only=True)
     return path
 
 
