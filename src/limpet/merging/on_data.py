@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -107,11 +106,7 @@ def merge_on_data(
     _assign(origins, weights)
     del projections, weights, summed
 
-    tasks = [expert.data for expert in experts.values()]
-    new = Keep(
-        _interleaved([task.examples for task in tasks]),
-        held_out=_interleaved([task.held_out for task in tasks]),
-    )
+    new = {name: expert.data for name, expert in experts.items()}
     report, found = repair(model, new, keep, base=base, max_drift=max_drift), gains()
     notes = [gain.describe(name) for name, gain in found.items()]
     notes.append(f"The damping, chosen on the held-out examples, is {damping:.3g}.")
@@ -145,8 +140,3 @@ def _summed(
 def _score(gains: Mapping[str, Gain]) -> float:
     shares = [gain.share for gain in gains.values() if gain.share is not None]
     return min(shares) if shares else sum(gain.merged for gain in gains.values())
-
-
-def _interleaved(lists: Sequence[Sequence[Any]]) -> list[Any]:
-    """One of each in turn, so that the first few batches stand for every expert."""
-    return [batch for turn in zip_longest(*lists) for batch in turn if batch is not None]

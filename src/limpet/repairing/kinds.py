@@ -81,13 +81,13 @@ class Task:
     held_out: Drift
 
     @classmethod
-    def record(cls, model: nn.Module, new: Any, kinds: Mapping[str, Kind]) -> "Task":
+    def record(cls, model: nn.Module, name: str, new: Any, kinds: Mapping[str, Kind]) -> "Task":
         if not isinstance(new, Keep):  # its outputs mean what the kinds' do, if those agree
             first, *others = (kind.keep for kind in kinds.values())
             names = ("likelihood", "forward", "whole_batches")
             agreed = (n for n in names if all(getattr(o, n) == getattr(first, n) for o in others))
-            new = Keep(new, **{name: getattr(first, name) for name in agreed})
-        split = sampling.split(model, "new", new)
+            new = Keep(new, **{n: getattr(first, n) for n in agreed})
+        split = sampling.split(model, name, new)
         held_out = _first(split.held_out, 4 * _most_at_once(model))
         return cls(replace(new, examples=split.train), new_drift(model, new, held_out, None))
 

@@ -25,7 +25,7 @@ from limpet.support.autocast import autocast_forward
 from limpet.weights.parameters import require_module, unwrap
 
 _LOG = logging.getLogger("limpet")
-_TOKENS = 1536
+_NEW, _TOKENS = "new", 1536
 _FIRST_FRACTION = 0.8
 _TARGET = 0.85  # of a limit, for the search, whose examples are not those of the report
 _SLACK = 4.0  # steps start at a λ this much smaller, where less of the task is lost
@@ -44,7 +44,8 @@ def repair(
 
     Args:
         tuned: A whole model, or one with a LoRA adapter, whose base may be quantised.
-        new: Batches or a `Keep` of the task that it has learned. They need no labels.
+        new: Batches or a `Keep` of the task that it has learned, or a dict of them by name for
+            several tasks, which then count alike. They need no labels.
         keep: Batches or a `Keep`, or a dict of them by name, as `own_kinds` gives.
         base: The model before tuning. With `None` it is `tuned` with its adapters switched off.
         max_drift: In nats a prediction, for the kinds that have no limit of their own.
@@ -69,6 +70,8 @@ def repair(
     check_number("max_drift", max_drift, zero=False)
     if not (given := as_kinds(keep)):
         raise BadValueError("`keep` holds no kind of input on which to repair the model.")
+    if not (named := new if isinstance(new, Mapping) else {_NEW: new}):
+        raise BadValueError("`new` holds no task. Give batches of what the model has learned.")
     model = unwrap(tuned)
     if base is not None:
         require_module(base)
@@ -85,7 +88,7 @@ def repair(
                 name: Kind.record(model, name, replace(kind, reference=reference), max_drift)
                 for name, kind in given.items()
             }
-        task = Task.record(model, new, kinds)
+        tasks = {name: Task.record(model, name, each, kinds) for name, each in named.items()}
         if not any(kind.is_surely_over() for kind in reversed(kinds.values())):
             compared = {name: kind.for_compare() for name, kind in kinds.items()}
             if (report := compare(base, model, compared, answer_tokens=0)).within_limit:
@@ -93,42 +96,57 @@ def repair(
 
         old = {name: kind.for_moments() for name, kind in kinds.items()}
         weights = {name: kind.weight() for name, kind in kinds.items()}
-        projection = Projection(model, origins, task.keep, old, weights=weights, positions=_TOKENS)
+        learned = [task.keep for task in tasks.values()]
+        projection = Projection(model, origins, learned, old, weights=weights, positions=_TOKENS)
         path = Path(model, projection)
         try:
-            return _repaired(path, task, kinds)
+            return _repaired(path, tasks, kinds)
         except BaseException:
             path.correction = None
             path.move_to(0)
             raise
 
 
-def _repaired(path: Path, task: Task, kinds: Mapping[str, Kind]) -> Report:
+def _repaired(path: Path, tasks: Mapping[str, Task], kinds: Mapping[str, Kind]) -> Report:
+    @cache
+    def reports(*place: object) -> dict[str, KindReport]:
+        return {name: task.held_out.report() for name, task in tasks.items()}
+
+    def lost() -> float:
+        """The largest share of a task's divergence from the base."""
+        found = reports(path.fraction, path.correction)
+        return max(found[name].drift / gain for name, gain in gains.items())
+
     path.move_to(1)
     _require_base(kinds)
-    of_base = task.held_out.report()
+    of_base = reports()
+    gains = {name: max(report.drift, 1e-9) for name, report in of_base.items()}
 
     _LOG.info("Projecting the change away from the kept inputs")
     excesses = {n: lambda k=k: k.estimate() / (_TARGET * k.limit) for n, k in kinds.items()}
-    fraction, binding = search(path.move_to, excesses, _FIRST_FRACTION)
-    of_task = task.held_out.report()
-    if of_task.drift > _NOT_WORTH_STEPS * of_base.drift:
+    fraction, binding = search(path.move_to, excesses, _FIRST_FRACTION, roughly=True)
+    if (without_steps := lost()) > _NOT_WORTH_STEPS:
         path.move_to(0)
-        teacher, start = task.teacher(steps.STEPS), loosened(min(fraction, 0.999), _SLACK)
+        teachers = [(task.teacher(steps.STEPS), gains[name]) for name, task in tasks.items()]
+        start = loosened(min(fraction, 0.999), _SLACK)
         if (correction := path.begin_correction(start)).parameters:
             _LOG.info("Taking %d steps of distillation", steps.STEPS)
-            steps.distil(correction, teacher, kinds)
-            stepped = search(path.move_to, excesses, start)
-            if (after := task.held_out.report()).drift < of_task.drift:
-                (fraction, binding), of_task = stepped, after
-            else:
-                path.correction = None
-        path.move_to(fraction)
+            near = [binding, *steps.distil(correction, teachers, kinds)]
+            _, binding = search(path.move_to, {name: excesses[name] for name in near}, start)
+        if not correction.parameters or not lost() < without_steps:
+            path.correction = None
+    if path.correction is None:
+        _, binding = search(path.move_to, excesses, min(fraction, 0.999))
 
     _LOG.info("Measuring the drift")
-    binding, reports = _verified(path, kinds, binding)
-    of_task = of_task if path.fraction == fraction else task.held_out.report()
-    return Report(reports, _notes(of_base, of_task, binding, kinds[binding]))
+    binding, drifts = _verified(path, kinds, binding)
+    of_tasks = reports(path.fraction, path.correction)
+    shares, notes = zip(*(_kept(n, of_base[n], of_tasks[n]) for n in tasks), strict=True)
+    if min(shares) < _KEPT:
+        kind = kinds[binding]
+        remedy = how_to_loosen(binding, kind.limit, is_own=not kind.keep.private)
+        notes += (f"The limit on {binding!r} is the cause of the loss. {remedy}",)
+    return Report(drifts, list(notes))
 
 
 def _verified(
@@ -170,20 +188,17 @@ def _not_reached(name: str) -> UnsupportedError:
     )
 
 
-def _notes(of_base: KindReport, of_task: KindReport, name: str, kind: Kind) -> list[str]:
+def _kept(name: str, of_base: KindReport, of_task: KindReport) -> tuple[float, str]:
     """Both reports are against the tuned model, so the base's rise of the loss is the gain."""
     gain, lost = of_base.loss_change or 0.0, of_task.loss_change or 0.0
     measure = "the fall of its loss"
     if gain < of_base.drift / 4:  # no labels, or not those that it was tuned for
         gain, lost, measure = of_base.drift, of_task.drift, "the divergence from the base"
     if gain <= 0:
-        return ["The model does no better than its base on `new`. Give examples of its task."]
+        return 1, f"The model does no better than its base on `{name}`. Give examples of its task."
     kept = max(1 - lost / gain, 0.0)
-    note = (
-        f"The repair kept {kept:.1%} of the new task's gain, by {measure} ({gain:.3g} nats) on "
+    what = "the new task's gain" if name == _NEW else f"the gain on {name!r}"
+    return kept, (
+        f"The repair kept {kept:.1%} of {what}, by {measure} ({gain:.3g} nats) on "
         f"{of_task.examples} examples that were set aside."
     )
-    if kept >= _KEPT:
-        return [note]
-    remedy = how_to_loosen(name, kind.limit, is_own=not kind.keep.private)
-    return [note, f"The limit on {name!r} is the cause of the loss. {remedy}"]

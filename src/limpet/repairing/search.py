@@ -5,28 +5,33 @@ from collections.abc import Callable, Mapping
 
 _AIM, _CLOSE_ENOUGH = 0.92, 0.8
 _SLOPE = 0.9  # until two points tell better, the drift falls about as this power of λ
-_LONGEST_MOVE, _TRIES = 2.0, 6
+_STEEPEST = 2.0
+_SHORT_MOVE, _LONGEST_MOVE, _TRIES = 0.7, 2.0, 6
 
 
 def search(
-    move_to: Callable[[float], None], excesses: Mapping[str, Callable[[], float]], start: float
+    move_to: Callable[[float], None],
+    excesses: Mapping[str, Callable[[], float]],
+    start: float,
+    *,
+    roughly: bool = False,
 ) -> tuple[float, str]:
     """The fraction, at which it leaves the weights, and the kind that binds there.
 
     Each of `excesses` measures a drift over what it may be. The secant method runs on the
-    logarithms of that and of λ. If it finds no fraction within, the result is 1.
+    logarithms of that and of λ. If it finds no fraction within, the result is 1. `roughly`, it
+    ends on its first short move, and does not measure where that leads.
     """
     over: tuple[float, float] | None = None
     within: tuple[float, float] | None = None
     place, latest = math.log(start / (1 - start)), dict.fromkeys(excesses, math.inf)
-    result = None
+    measured_at, result = dict.fromkeys(excesses, place), None
     for _ in range(_TRIES):
-        move_to(fraction := 1 / (1 + math.exp(-place)))
-        # A kind that is far under its limit stays so as λ grows.
-        stale = [
-            n for n, e in latest.items() if e > 0.7 or (within and e > max(latest.values()) / 2)
-        ]
-        latest |= {name: max(excesses[name](), 1e-9) for name in stale}
+        move_to(fraction := _fraction(place))
+        for name, excess in excesses.items():
+            # A kind that is far under its limit stays so, unless λ has fallen much since.
+            if latest[name] * math.exp(_STEEPEST * max(measured_at[name] - place, 0)) > 0.7:
+                latest[name], measured_at[name] = max(excess(), 1e-9), place
         binding = max(latest, key=latest.__getitem__)
         point = place, math.log(latest[binding] / _AIM)
         last = over or within
@@ -42,9 +47,16 @@ def search(
             place = over[0] + part * (within[0] - over[0])
         else:
             place += min(max(point[1] / max(slope, 0.3), -_LONGEST_MOVE), _LONGEST_MOVE)
+        if roughly and abs(place - point[0]) < _SHORT_MOVE:
+            result = _fraction(place), binding
+            break
     result = result or (1.0, binding)
     move_to(result[0])
     return result
+
+
+def _fraction(log_weight: float) -> float:
+    return 1 / (1 + math.exp(-log_weight))
 
 
 def loosened(fraction: float, factor: float) -> float:

@@ -1,6 +1,6 @@
 """A few steps of distillation: from the tuned model on its task, and from the base on the kinds."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from tqdm import tqdm
@@ -17,21 +17,27 @@ WEIGHT = 1.2
 _MOST, _FAR_UNDER, _EVERY = 4.0, 0.5, 4
 
 
-def distil(correction: Correction, task: Drift, kinds: Mapping[str, Kind]) -> None:
-    """Each divergence is in its own unit: the task's first value, or the kind's limit.
+def distil(
+    correction: Correction, tasks: Sequence[tuple[Drift, float]], kinds: Mapping[str, Kind]
+) -> list[str]:
+    """Every step reads each task. It comes with its gain, of which its divergence is a share.
 
-    The run is too short for `Budget`'s feedback, so a search afterwards meets the limits.
+    The unit of the shares' sum is its first value, and that of a kind's drift is its limit.
+
+    The run is too short for `Budget`'s feedback, so a search afterwards meets the limits. The
+    result names the kinds that it has to read: those that are not far under theirs.
     """
     parameters, rate = correction.parameters, RATE * correction.scale
     optimizer = torch.optim.Adam(parameters, rate, betas=(0.7, 0.95))
     ratios: dict[str, float] = {}
-    lost = max(task.measure(3 * at_once(task, 128)).mean, 1e-9)
+    lost = max(sum(t.measure(3 * at_once(t, 128)).mean / gain for t, gain in tasks), 1e-9)
     with correction.attached():
         for step in tqdm(range(STEPS), "limpet: repairing", disable=None, delay=2, leave=False):
             optimizer.param_groups[0]["lr"] = rate * min((step + 1) / 2, 1) * (1 - step / STEPS)
-            if not (loss := task.loss(at_once(task, 128))).requires_grad:
-                return  # the model reads the changed weights without calling their layers
-            (loss / lost).backward(inputs=parameters)
+            for task, gain in tasks:
+                if not (loss := task.loss(at_once(task, 128))).requires_grad:
+                    return list(kinds)  # the model reads the weights without calling their layers
+                (loss / gain / lost).backward(inputs=parameters)
             for name, kind in kinds.items():
                 if step % _EVERY and ratios[name] < _FAR_UNDER:
                     continue
@@ -45,6 +51,7 @@ def distil(correction: Correction, task: Drift, kinds: Mapping[str, Kind]) -> No
             _normalise([p.grad for p in parameters if p.grad is not None])
             optimizer.step()
             optimizer.zero_grad()
+    return [name for name, ratio in ratios.items() if ratio >= _FAR_UNDER]
 
 
 def _normalise(gradients: list[torch.Tensor]) -> None:

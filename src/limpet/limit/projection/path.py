@@ -11,7 +11,7 @@ from limpet.distributed.fsdp import processes_of
 from limpet.limit.keep import Keep
 from limpet.limit.projection.changes import Change, find_changes
 from limpet.limit.projection.moments import Moments
-from limpet.limit.projection.positions import POSITIONS, weighted
+from limpet.limit.projection.positions import POSITIONS, packed, weighted
 from limpet.limit.projection.sweep import plan
 from limpet.support.precision import widen
 
@@ -37,10 +37,10 @@ class Projection:
     Args:
         model: With the tuned weights, which are copied to the CPU.
         origins: From `adapter_origins` or `base_origins`.
-        new: Batches of the new task. Only the first few are read.
+        new: Batches of the new task, or of several that weigh alike. Only the first few are read.
         old: Those of each kind.
         weights: Each kind's part in O. By default, the inverse of its `max_drift`.
-        positions: How many tokens to read for N, and for O by weight. By default, 2,048 a kind.
+        positions: Tokens to read of each task, and of the kinds by weight. By default, 2,048 each.
 
     Reference: Jin et al., "Dataless knowledge fusion by merging weights of language models",
     2023, whose closed form this is, for a model and its own base.
@@ -50,7 +50,7 @@ class Projection:
         self,
         model: nn.Module,
         origins: Iterable[tuple[Tensor, Tensor]],
-        new: Keep,
+        new: Keep | Sequence[Keep],
         old: Mapping[str, Keep],
         *,
         weights: Mapping[str, float] | None = None,
@@ -59,11 +59,13 @@ class Projection:
         self._model = model
         self.changes = find_changes(model, origins)
         weights = weights or {name: 1 / (kind.max_drift or 1.0) for name, kind in old.items()}
-        self._new = weighted(model, new, 1.0, positions or POSITIONS)
-        self._old = []
+        tasks, self._new, self._old = [new] if isinstance(new, Keep) else new, [], []
+        for task in tasks:
+            self._new += weighted(model, task, 1 / len(tasks), positions or POSITIONS)
         for name, kind in old.items():
             share = weights[name] / sum(weights.values())
             self._old += weighted(model, kind, share, positions * share if positions else POSITIONS)
+        self._new, self._old = packed(model, self._new), packed(model, self._old)
         processes = processes_of(model)
         size = sum(p.numel() * p.itemsize for p in model.parameters()) / processes.size
         self._budget = max(LEAST_BYTES, int(SHARE_OF_MODEL * size))

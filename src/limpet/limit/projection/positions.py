@@ -1,22 +1,27 @@
 """Which examples the moments are taken on, and how much each of their positions weighs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from limpet.data.batches import Batch, take, why_ragged
 from limpet.data.huggingface import attention_masks, is_text
 from limpet.data.nesting import is_sequence, tensors
 from limpet.data.predictions import Forward
+from limpet.distributed.gathering import whole_weights
+from limpet.drift import CausalLM, passes
 from limpet.limit.keep import Keep
+from limpet.support.modes import evaluating
 
 POSITIONS = 2048
 """Of each kind: tokens, or examples of other data. The last batch may go beyond."""
 PREDICTING = 0.5
 """The share of a text's weight on the positions whose predictions count."""
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,35 @@ def weighted(model: nn.Module, keep: Keep, share: float, most: float = POSITIONS
         if (total := total + _size(batch, positions)) >= most:
             break
     return [Weighted(b, keep.forward, share * _size(b, p) / max(total, 1), p) for b, p in chosen]
+
+
+def packed(model: nn.Module, batches: Sequence[Weighted]) -> list[Weighted]:
+    """The same moments from fewer tokens: a language model's texts lose their padding."""
+    with whole_weights(model), evaluating(model):
+        language_model = CausalLM.of(model) if _is_causal(model) else None
+    others, texts, weights = [], [], []
+    for each in batches:
+        is_plain = each.forward is None and each.positions and passes.is_plain_text(each.batch)
+        if language_model is None or not is_plain:
+            others.append(each)
+            continue
+        shares = each.weights(each.positions[0].shape, _CPU).view_as(each.positions[0])
+        for row in shares.any(1).nonzero().flatten().tolist():
+            texts.append({key: values[row, None].cpu() for key, values in each.batch.items()})
+            weights.append(shares[row])
+    for group in passes.text_groups([(0, len(row)) for row in weights], _CPU):
+        assert language_model is not None
+        shares = pad_sequence([weights[text] for text in group], batch_first=True)
+        joined = passes.join_texts([texts[text] for text in group])
+        inputs, places = language_model.inputs(joined, shares > 0)
+        moved = torch.zeros_like(inputs["input_ids"], dtype=shares.dtype)
+        moved.view(-1).index_add_(0, places, shares[shares > 0])
+        others.append(Weighted(inputs, _logits, float(shares.sum()), (moved,)))
+    return others
+
+
+def _logits(model: nn.Module, inputs: Any) -> tuple[Any, None]:
+    return model(**inputs, use_cache=False), None
 
 
 def _size(batch: Batch, positions: tuple[Tensor, ...]) -> int:

@@ -58,8 +58,10 @@ def plan(
     """Groups whose moments take `budget` bytes at most, or one input's, from one traced pass."""
     inputs: list[list[nn.Module]] = []
     rows, calls, last = Counter[nn.Module](), Counter[nn.Module](), [torch.zeros(())]
+    itemsize: dict[nn.Module, int] = {}
 
     def trace(layer: nn.Module, values: Tensor) -> None:
+        itemsize[layer] = values.itemsize
         calls[layer] += 1
         rows[layer] += input_rows(layer, values).shape[:-1].numel()
         if calls[layer] == 1:
@@ -69,22 +71,22 @@ def plan(
             last[0] = torch.zeros(()) if isinstance(layer, nn.Conv2d) else values
 
     with whole_weights(model), evaluating(model):
-        _run(model, batches[0], layers, trace)
+        _run(model, first := min(batches, key=lambda batch: batch.size), layers, trace)
     is_plain = all(calls[layer] == 1 for layer in layers)
     if not is_plain:  # as with experts or a loop, so another batch may take another course
         inputs = [[layer] for layer in layers]
-    masks = batches[0].positions
-    traced = masks[0].numel() if masks else batches[0].size
+    traced = first.positions[0].numel() if first.positions else first.size
     positions = sum(batch.size for batch in batches)
     groups, free = [Group([], is_plain)], budget
-    for sharing in inputs:
+    for sharing in reversed(inputs):  # the group that is not full then has the shortest passes
         weight: Any = sharing[0].weight
         width = max(weight.shape[1:].numel(), getattr(sharing[0], "nx", 0))
-        size = 4 * width * min(positions * max(1, rows[sharing[0]] // traced), 2 * width)
-        if size > free and groups[-1].inputs:
-            groups.append(Group([], is_plain))
+        count = positions * max(1, rows[sharing[0]] // traced)
+        size = width * min(itemsize.get(sharing[0], 4) * count, 8 * width)
+        if size > free and groups[0].inputs:
+            groups.insert(0, Group([], is_plain))
             free = budget
-        groups[-1].inputs.append(sharing)
+        groups[0].inputs.insert(0, sharing)
         free -= size
     return groups
 
