@@ -165,3 +165,31 @@ def test_a_shared_prefix_counts_once_and_padding_not_at_all():
 def test_only_the_start_of_a_large_batch_of_texts_is_read():
     batches = weighted(nn.Identity(), Keep([{"input_ids": torch.ones(64, 512)}]), 1.0, most=8)
     assert sum(len(each.batch["input_ids"]) for each in batches) == 8
+
+
+def test_packed_texts_give_the_same_weights_from_fewer_tokens(monkeypatch):
+    tokens = torch.cat([torch.ones(12, 6).long(), torch.randint(2, 32, (12, 6))], 1)
+    mask = torch.arange(12) < torch.randint(8, 13, (12, 1))
+    batches = [
+        {"input_ids": ids, "attention_mask": there, "labels": ids.where(there & (ids > 1), -100)}
+        for ids, there in zip(tokens.split(4), mask.split(4), strict=True)
+    ]
+    model = language_model()
+    padded, read = copy.deepcopy(model), []
+    for each in (model, padded):
+        moving = Projection(
+            each, adapter_origins(each), Keep(batches[:2]), {"a": Keep(batches[2:])}
+        )
+        read.append([])
+        each.get_input_embeddings().register_forward_pre_hook(
+            lambda _, inputs: read[-1].append(inputs[0].numel())
+        )
+        moving.move_to(0.6)
+        monkeypatch.setattr(path, "packed", lambda _, batches: batches)
+    assert sum(read[0]) < 0.6 * sum(read[1])
+    torch.testing.assert_close(model.state_dict(), padded.state_dict(), atol=1e-4, rtol=0)
+
+
+def test_the_blocks_of_a_gram_matrix_make_the_whole():
+    rows = torch.randn(20, 300)
+    torch.testing.assert_close(moments._gram(rows), rows.T @ rows)

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import limpet
 from limpet.errors import BadValueError, UnsupportedError
-from limpet.limit.projection.changes import base_origins, find_changes
+from limpet.limit.projection.changes import Change, base_origins, find_changes
 from limpet.repairing import procedure, steps
 from limpet.repairing.correction import Correction
 
@@ -52,8 +52,8 @@ def same(model, before):
     return all(value.equal(before[name]) for name, value in model.state_dict().items())
 
 
-def kept_share(report):
-    return float(re.search(r"kept ([\d.]+)%", report.notes[0])[1]) / 100
+def kept_share(report, task=0):
+    return float(re.search(r"kept ([\d.]+)%", report.notes[task])[1]) / 100
 
 
 def test_it_keeps_more_than_scaling_at_the_same_drift_and_says_how_much():
@@ -104,6 +104,19 @@ def test_a_correction_gives_the_same_outputs_in_the_weights_as_beside_them():
     correction.add_to_weights(1.0)
     assert not torch.allclose(beside, plain, atol=0.1)
     assert torch.allclose(model(images), beside, atol=1e-3)
+
+
+def test_a_correction_of_an_upper_factor_is_in_the_outputs_only_while_it_is_attached():
+    layer, inputs = nn.Linear(4, 6), torch.randn(8, 4)
+    correction = Correction([], [Change.of(layer.weight, torch.zeros(()), layer)], set())
+    correction.parameters[0].data.normal_()
+    plain = layer(inputs)
+    with correction.attached():
+        beside = layer(inputs)
+    assert layer(inputs).equal(plain)
+    correction.add_to_weights(1.0)
+    assert not torch.allclose(beside, plain, atol=0.1)
+    assert torch.allclose(layer(inputs), beside, atol=1e-5)
 
 
 def test_a_wide_layer_needs_no_matrix_of_its_width():
@@ -263,3 +276,41 @@ def test_a_frozen_layer_that_is_never_called_is_scaled():
     new, old = torch.randn(2, 64, 1, 16)
     keep = limpet.Keep([old], forward=lambda model, batch: (model(batch)[:, 0], None))
     assert 0.02 < limpet.repair(tuned, [new], keep, base).drift <= 0.05
+
+
+def test_a_small_task_is_kept_beside_a_large_one_if_each_has_its_name():
+    torch.manual_seed(0)
+    base = nn.Linear(12, 3, bias=False)
+    tuned = copy.deepcopy(base)
+    tuned.weight.data += torch.randn(3, 12)
+    large, small, old = (
+        torch.randn(count, 12) * torch.where(torch.arange(12) // 4 == part, 1, noise)
+        for part, (count, noise) in enumerate([(4096, 0), (32, 0), (512, 0.3)])
+    )
+    free, pooled = copy.deepcopy(tuned), copy.deepcopy(tuned)
+    report = limpet.repair(tuned, {"large": large.split(8), "small": small.split(8)}, [old], base)
+    limpet.repair(pooled, [*large.split(8), *small.split(8)], [old], base)
+    lost, whole = kl(free, tuned, small), kl(free, base, small)
+    assert lost < 0.5 * kl(free, pooled, small)
+    assert "of the gain on 'small'" in report.notes[1]
+    assert kept_share(report, 1) == pytest.approx(1 - lost / whole, abs=0.1)
+
+
+def test_large_activations_are_recomputed_with_the_same_result(language_model, monkeypatch):
+    torch.manual_seed(0)
+    base, tuned = language_model(), language_model()
+    new, old = texts(64, new=True), texts(64, new=False)
+    fit(tuned, lambda: tuned(**new, labels=new["input_ids"]).loss, 20)
+    frugal, held = copy.deepcopy(tuned), [0, 0]
+    for place, model in enumerate([tuned, frugal]):
+
+        def count(tensor, place=place):
+            held[place] += tensor.numel() * tensor.requires_grad
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+            limpet.repair(model, [new], [old], base)
+        monkeypatch.setattr(steps, "MOST_ACTIVATIONS", 0)
+    assert held[1] < held[0] / 2
+    assert not frugal.is_gradient_checkpointing
+    torch.testing.assert_close(weights(frugal), weights(tuned))

@@ -76,13 +76,14 @@ def compare(
         as_base = nullcontext  # type: ignore[assignment]
 
     reports, digest = {}, cache(partial(model_digest, base))
+    _log.info("Recording the base model's predictions")
+    with as_base():
+        drifts = {n: cached_drift(base, kind, batches[n], digest) for n, kind in kinds.items()}
     for name, kind in kinds.items():
         _log.info("Comparing the models on %s", name)
-        with as_base():
-            drift = cached_drift(base, kind, batches[name], digest)
         limit = kind.max_drift or max_drift
         with running_the_tuned_model(name):
-            reports[name] = drift.for_model(tuned).report(limit=limit, decode=kind.decode)
+            reports[name] = drifts[name].for_model(tuned).report(limit=limit, decode=kind.decode)
     if answer_tokens:
         decoders = {name: kind.decode for name, kind in kinds.items() if kind.decode}
         models: dict[str, Side] = {"base": (base, as_base), "tuned": (tuned, nullcontext)}

@@ -29,6 +29,11 @@ class _Part:
     size: float
     """The mean square of the upper factor that gives the change itself."""
 
+    def shadow_weight(self, layer: nn.Module, inputs: Any) -> None:
+        """For a matrix as small as `up`, this is less work than adding to the outputs."""
+        weight = self.change.weight.detach()
+        vars(layer)["weight"] = weight + self.up.view_as(weight).to(weight)
+
     def add_to_outputs(self, layer: nn.Module, inputs: Any, outputs: Tensor) -> Tensor:
         added = input_rows(layer, inputs[0]).to(self.down) @ self.down.mT @ self.up.mT
         added = added.mT.reshape(outputs.shape) if isinstance(layer, nn.Conv2d) else added
@@ -39,11 +44,12 @@ class Correction:
     """It begins at zero. Of LoRA it changes the upper factor, so the rank stays."""
 
     def __init__(self, changes: Sequence[Change], uppers: Sequence[Change], lowers: set[nn.Module]):
-        self._parts = [_part(upper, _present(upper), whole=True) for upper in uppers]
+        self._uppers = [_part(upper, _present(upper), whole=True) for upper in uppers]
         matrices = [c for c in changes if c.layer is not None and c.layer not in lowers]
         with forked_rng({change.weight.device for change in matrices}):
             torch.default_generator.manual_seed(0)
-            self._parts += [_part(change, _present(change), whole=False) for change in matrices]
+            self._others = [_part(change, _present(change), whole=False) for change in matrices]
+        self._parts = self._uppers + self._others
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -58,9 +64,14 @@ class Correction:
     def attached(self) -> Iterator[None]:
         """The model's outputs include it, and its weights do not."""
         with ExitStack() as hooks:
-            for part in self._parts:
-                assert part.change.layer is not None
-                hooks.enter_context(part.change.layer.register_forward_hook(part.add_to_outputs))
+            layer: Any
+            for part in self._uppers:
+                layer = part.change.layer
+                hooks.callback(vars(layer).pop, "weight", None)
+                hooks.enter_context(layer.register_forward_pre_hook(part.shadow_weight))
+            for part in self._others:
+                layer = part.change.layer
+                hooks.enter_context(layer.register_forward_hook(part.add_to_outputs))
             yield
 
     @torch.no_grad()

@@ -125,21 +125,21 @@ def _repaired(path: Path, tasks: Mapping[str, Task], kinds: Mapping[str, Kind]) 
     _LOG.info("Projecting the change away from the kept inputs")
     excesses = {n: lambda k=k: k.estimate() / (_TARGET * k.limit) for n, k in kinds.items()}
     fraction, binding = search(path.move_to, excesses, _FIRST_FRACTION, roughly=True)
+    verified = None
     if (without_steps := lost()) > _NOT_WORTH_STEPS:
         path.move_to(0)
         teachers = [(task.teacher(steps.STEPS), gains[name]) for name, task in tasks.items()]
-        start = loosened(min(fraction, 0.999), _SLACK)
-        if (correction := path.begin_correction(start)).parameters:
+        if (correction := path.begin_correction(loosened(min(fraction, 0.999), _SLACK))).parameters:
             _LOG.info("Taking %d steps of distillation", steps.STEPS)
-            near = [binding, *steps.distil(correction, teachers, kinds)]
-            _, binding = search(path.move_to, {name: excesses[name] for name in near}, start)
-        if not correction.parameters or not lost() < without_steps:
-            path.correction = None
-    if path.correction is None:
+            nearest = steps.distil(correction, teachers, kinds) or binding
+            path.move_to(path.fraction)
+            verified = _verified(path, kinds, nearest)
+    if verified is None or not lost() < without_steps:
+        path.correction = None
         _, binding = search(path.move_to, excesses, min(fraction, 0.999))
+        verified = _verified(path, kinds, binding)
 
-    _LOG.info("Measuring the drift")
-    binding, drifts = _verified(path, kinds, binding)
+    binding, drifts = verified
     of_tasks = reports(path.fraction, path.correction)
     shares, notes = zip(*(_kept(n, of_base[n], of_tasks[n]) for n in tasks), strict=True)
     if min(shares) < _KEPT:
@@ -153,6 +153,7 @@ def _verified(
     path: Path, kinds: Mapping[str, Kind], binding: str
 ) -> tuple[str, dict[str, KindReport]]:
     """Move on along the path while a kind is over its limit on the held-out examples."""
+    _LOG.info("Measuring the drift")
     report = cache(lambda name, fraction: kinds[name].report())
 
     def excess(name: str) -> float:
@@ -161,9 +162,9 @@ def _verified(
     while over := next((name for name in (binding, *kinds) if excess(name) > 1), None):
         if (start := path.fraction) == 1:
             raise _not_reached(over)
-        further = loosened(start, (1.08 * min(excess(over), 4)) ** -1.3)
-        found, binding = search(path.move_to, {over: partial(excess, over)}, min(further, 1 - 1e-6))
+        found, binding = search(path.move_to, {over: partial(excess, over)}, start)
         if found <= start:  # rounding noise has misled the search
+            further = loosened(start, 0.5)
             path.move_to(1.0 if further > 0.999 else further)
     return binding, {name: report(name, path.fraction) for name in kinds}
 

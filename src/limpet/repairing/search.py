@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 
-_AIM, _CLOSE_ENOUGH = 0.92, 0.8
+_AIM, _CLOSE_ENOUGH = 0.95, 0.85
 _SLOPE = 0.9  # until two points tell better, the drift falls about as this power of λ
 _STEEPEST = 2.0
 _SHORT_MOVE, _LONGEST_MOVE, _TRIES = 0.7, 2.0, 6
@@ -25,9 +25,9 @@ def search(
     over: tuple[float, float] | None = None
     within: tuple[float, float] | None = None
     place, latest = math.log(start / (1 - start)), dict.fromkeys(excesses, math.inf)
-    measured_at, result = dict.fromkeys(excesses, place), None
+    measured_at, fraction, result = dict.fromkeys(excesses, place), start, None
     for _ in range(_TRIES):
-        move_to(fraction := _fraction(place))
+        move_to(fraction)
         for name, excess in excesses.items():
             # A kind that is far under its limit stays so, unless λ has fallen much since.
             if latest[name] * math.exp(_STEEPEST * max(measured_at[name] - place, 0)) > 0.7:
@@ -47,16 +47,13 @@ def search(
             place = over[0] + part * (within[0] - over[0])
         else:
             place += min(max(point[1] / max(slope, 0.3), -_LONGEST_MOVE), _LONGEST_MOVE)
+        fraction = 1 / (1 + math.exp(-place))
         if roughly and abs(place - point[0]) < _SHORT_MOVE:
-            result = _fraction(place), binding
+            result = fraction, binding
             break
     result = result or (1.0, binding)
     move_to(result[0])
     return result
-
-
-def _fraction(log_weight: float) -> float:
-    return 1 / (1 + math.exp(-log_weight))
 
 
 def loosened(fraction: float, factor: float) -> float:
