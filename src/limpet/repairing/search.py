@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable, Mapping
 
-_AIM, _CLOSE_ENOUGH = 0.95, 0.85
+_AIM, _CLOSE_ENOUGH = 0.95, 0.88
 _SLOPE = 0.9  # until two points tell better, the drift falls about as this power of λ
 _STEEPEST = 2.0
+_LEAST_MOVE = 0.2  # of log λ; a smaller one is lost in the rounding of 16-bit models
 _SHORT_MOVE, _LONGEST_MOVE, _TRIES = 0.7, 2.0, 6
 
 
@@ -43,10 +44,13 @@ def search(
             if latest[binding] >= _CLOSE_ENOUGH:
                 break
         if over and within:
+            if abs(within[0] - over[0]) < 1.25 * _LEAST_MOVE:
+                break
             part = min(max(over[1] / (over[1] - within[1]), 0.15), 0.85)
             place = over[0] + part * (within[0] - over[0])
         else:
-            place += min(max(point[1] / max(slope, 0.3), -_LONGEST_MOVE), _LONGEST_MOVE)
+            move = min(max(abs(point[1]) / max(slope, 0.3), _LEAST_MOVE), _LONGEST_MOVE)
+            place += math.copysign(move, point[1])
         fraction = 1 / (1 + math.exp(-place))
         if roughly and abs(place - point[0]) < _SHORT_MOVE:
             result = fraction, binding
