@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import cycle, islice, pairwise
 from pathlib import Path
@@ -163,6 +163,13 @@ def intruder(setting: Setting, model, kept: float) -> dict:
     return {}
 
 
+def beside_a_step(setting: Setting, seconds: float) -> dict:
+    """With a plain step's time in the same process, for the machine's load changes both."""
+    with tempfile.TemporaryDirectory() as folder:
+        plain = train(replace(setting, steps=10), {}, Path(folder))["seconds"]["steps"]
+    return {"seconds": {"afterwards": seconds, "plain_step": plain / 10}}
+
+
 def repair(setting: Setting, model, max_drift: float) -> dict:
     """The times are those with the base's cache warm, which the untimed part makes sure of."""
     import limpet
@@ -174,7 +181,7 @@ def repair(setting: Setting, model, max_drift: float) -> dict:
     limpet.DriftLimit(model, keep())
     start = time.process_time()
     report = limpet.repair(model, new, keep(), max_drift=max_drift)
-    return {"seconds": {"afterwards": time.process_time() - start}} | reported(report)
+    return beside_a_step(setting, time.process_time() - start) | reported(report)
 
 
 def compare(setting: Setting, model, max_drift: float) -> dict:
@@ -186,7 +193,7 @@ def compare(setting: Setting, model, max_drift: float) -> dict:
     limpet.DriftLimit(model, keep())
     start = time.process_time()
     report = limpet.compare(None, model, keep(), max_drift=max_drift)
-    return {"seconds": {"afterwards": time.process_time() - start}} | reported(report)
+    return beside_a_step(setting, time.process_time() - start) | reported(report)
 
 
 # Each changes the adapter that the rest of the way has trained, and returns more of the record.
