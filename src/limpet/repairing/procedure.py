@@ -28,7 +28,7 @@ _LOG = logging.getLogger("limpet")
 _NEW, _TOKENS = "new", 1536
 _FIRST_FRACTION = 0.8
 _TARGET = 0.85  # of a limit, for the search, whose examples are not those of the report
-_SLACK = 4.0  # steps start at a λ this much smaller, where less of the task is lost
+_SLACK = 2.0, 4.0  # steps start at a λ this much smaller, where less of the task is lost
 _NOT_WORTH_STEPS, _KEPT = 0.003, 0.98  # shares of the task
 
 
@@ -98,16 +98,20 @@ def repair(
         weights = {name: kind.weight() for name, kind in kinds.items()}
         learned = [task.keep for task in tasks.values()]
         projection = Projection(model, origins, learned, old, weights=weights, positions=_TOKENS)
+        # A drift far over its limit lies in few predictions, of which steps remove more.
+        slack = min(max(max(weights.values()) ** 0.5, _SLACK[0]), _SLACK[1])
         path = Path(model, projection)
         try:
-            return _repaired(path, tasks, kinds)
+            return _repaired(path, tasks, kinds, slack)
         except BaseException:
             path.correction = None
             path.move_to(0)
             raise
 
 
-def _repaired(path: Path, tasks: Mapping[str, Task], kinds: Mapping[str, Kind]) -> Report:
+def _repaired(
+    path: Path, tasks: Mapping[str, Task], kinds: Mapping[str, Kind], slack: float
+) -> Report:
     @cache
     def reports(*place: object) -> dict[str, KindReport]:
         return {name: task.held_out.report() for name, task in tasks.items()}
@@ -129,7 +133,7 @@ def _repaired(path: Path, tasks: Mapping[str, Task], kinds: Mapping[str, Kind]) 
     if (without_steps := lost()) > _NOT_WORTH_STEPS:
         path.move_to(0)
         teachers = [(task.teacher(steps.STEPS), gains[name]) for name, task in tasks.items()]
-        if (correction := path.begin_correction(loosened(min(fraction, 0.999), _SLACK))).parameters:
+        if (correction := path.begin_correction(loosened(min(fraction, 0.999), slack))).parameters:
             _LOG.info("Taking %d steps of distillation", steps.STEPS)
             nearest = steps.distil(correction, teachers, kinds) or binding
             path.move_to(path.fraction)
