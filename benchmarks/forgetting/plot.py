@@ -65,8 +65,9 @@ def read(folder: Path) -> dict[tuple, dict[tuple, list[dict]]]:
         way, scores = record["way"], dict(record["scores"])
         if plain := free.get((setting(record), record["seed"])):
             scores["share"] = scores["gain"] / plain["scores"]["gain"]
-            if seconds := sum(record.get("seconds", {}).values()):
-                scores["cost"] = seconds / plain["seconds"]["steps"] * record["steps"]
+            if seconds := dict(record.get("seconds", {})):
+                step = seconds.pop("plain_step", plain["seconds"]["steps"] / record["steps"])
+                scores["cost"] = sum(seconds.values()) / step
         if kinds := record.get("reported"):
             scores["reported"] = max(kind["drift"] for kind in kinds.values())
         settings = ", ".join(f"{name}={value}" for name, value in (way or {}).items())

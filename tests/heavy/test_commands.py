@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import socket
 import subprocess
 import sys
 
@@ -127,21 +128,20 @@ def test_compare_takes_a_quantised_copy(command, base, tmp_path):  # noqa: F811
     assert 1e-5 < json.loads(out)["kinds"]["documents"]["drift"] < 0.1
 
 
-def test_torchrun_trains_with_every_process(base, data, tmp_path):  # noqa: F811
-    launcher = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2")
-    address = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
-    arguments = (
-        "finetune",
-        base,
-        data,
-        "--out",
-        tmp_path / "out",
-        "--steps",
-        12,
-        "--learning-rate",
-        0.01,
-    )
-    line = [*launcher, *address, "-m", "limpet", *map(str, arguments), "--json"]
+LAUNCHERS = {
+    "torchrun": "torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1 --master-port={}",
+    # Without --multi_gpu it starts one process, on a CPU too.
+    "accelerate": "accelerate.commands.launch --multi_gpu --num_processes=2 --main_process_port={}",
+}
+
+
+@pytest.mark.parametrize("name", LAUNCHERS)
+def test_a_launcher_trains_with_every_process(base, data, tmp_path, name):  # noqa: F811
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        launcher = LAUNCHERS[name].format(free.getsockname()[1]).split()
+    options = ["--steps=12", "--learning-rate=0.01", "--device=cpu", "--json"]
+    finetune = ["-m", "limpet", "finetune", base, data, "--out", tmp_path / "out", *options]
+    line = [sys.executable, "-m", *launcher, *finetune]
     result = subprocess.run(line, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout)["within_limit"]
