@@ -26,7 +26,7 @@ MEASURED = 32
 GRIDS = {
     "cat": [{"weight": weight} for weight in (0.5, 0.75, 1.0, 1.25)],
     "linear": [{"weight": weight} for weight in (0.35, 0.5, 0.75, 1.0)],
-    "ties": [{"weight": w, "density": d} for w, d in product((0.75, 1.0, 1.25), (0.5, 0.8))],
+    "ties": [{"weight": w, "density": d} for w, d in product((0.75, 1.0, 1.25, 1.5), (0.5, 0.8))],
     "library": [{"damping": damping} for damping in (0.1, 0.01)],
     "command": [{}],
 }

@@ -312,5 +312,5 @@ def test_large_activations_are_recomputed_with_the_same_result(language_model, m
             limpet.repair(model, [new], [old], base)
         monkeypatch.setattr(steps, "MOST_ACTIVATIONS", 0)
     assert held[1] < held[0] / 2
-    assert not frugal.is_gradient_checkpointing
+    assert not frugal.model.layers[0].gradient_checkpointing
     torch.testing.assert_close(weights(frugal), weights(tuned))
