@@ -92,13 +92,15 @@ def test_sft_consolidates_what_its_loss_counts(tmp_path, form, changes, prompt, 
 
 
 def test_a_column_that_the_first_row_lacks_reaches_the_template(tmp_path):
-    trainer = sft(tmp_path, model := tiny.model(context=24), "chat")
+    trainer = sft(tmp_path, tiny.model(context=24), "chat")
     trainer.processing_class.chat_template = "{% if tools %}h h {% endif %}" + tiny.TEMPLATE
     chats = [{"messages": [CHAT[0], CHAT[1] | {"content": word}]} for word in "abcdefg"]
     tools = [{"type": "function", "function": {"name": "f", "description": "calls"}}]
-    seen = []
-    model.get_input_embeddings().register_forward_pre_hook(lambda _, x: seen.extend(x[0].tolist()))
     trainer.consolidate(chats[:4] + [chat | {"tools": tools} for chat in chats[4:]])
+    kept = trainer.limit.budgets["old"]
+    seen = [
+        row for b in kept.drift.batches + kept.teacher.batches for row in b["input_ids"].tolist()
+    ]
     assert {row[9] for row in seen if row[:2] == [11, 11]} == {8, 9, 10}
 
 
