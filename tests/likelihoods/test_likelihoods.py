@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
@@ -98,6 +99,25 @@ def test_a_model_that_ends_in_a_softmax_is_read_as_its_logits(classes):
     shake(model)
     assert drift() == pytest.approx(of_logits(), rel=1e-4)
     assert drift() > 1e-3
+
+
+@pytest.mark.filterwarnings("ignore:The outputs look like probabilities")
+def test_the_logarithms_of_a_softmax_are_not_taken_twice():
+    class OfProbabilities(limpet.extend.Likelihood):
+        def bind(self, prediction):
+            return Categorical().bind(replace(prediction, outputs=prediction.outputs.log()))
+
+    model = nn.Sequential(coin(), nn.Softmax(1))
+    actual = limpet.importance(model, [torch.ones(1, 1)], likelihood=OfProbabilities())
+    assert actual["0.weight"].flatten().tolist() == pytest.approx([0.25] * 2)
+
+
+@pytest.mark.filterwarnings("ignore:The outputs look like probabilities")
+def test_a_model_that_ends_in_a_softmax_may_gain_a_class():
+    model = nn.Sequential(nn.Linear(1, 2, bias=False), nn.Softmax(1))
+    drift = limpet.Drift(model, [torch.zeros(2, 1)])
+    model[0] = nn.Linear(1, 3, bias=False)
+    assert drift() == pytest.approx(math.log(3 / 2))
 
 
 def test_classes_masked_with_minus_infinity():

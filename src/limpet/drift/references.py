@@ -112,7 +112,7 @@ def _with_new_classes(
         distribution = bind(likelihood, now)
         is_class_axis = isinstance(distribution, Softmax) and distribution.axis == axis
         if is_class_axis or (isinstance(distribution, Events) and axis):
-            return F.pad(then, padding, value=LOG_ZERO), now
+            return F.pad(then, padding, value=0 if now.are_probabilities else LOG_ZERO), now
     raise MismatchError(
         f"The model's predictions had the shape {before} and now have {after}. If its examples "
         "depend on each other, pass `whole_batches=True`. If it has other outputs now, give a "

@@ -60,7 +60,8 @@ class Categorical(Likelihood):
                 "`limpet.Gaussian()` for regression. If these are losses, pass `limpet.Loss()`, or "
                 "a `forward=` that returns the logits."
             )
-        if prediction.are_probabilities:
+        # The model, in place, or a likelihood around this one may have taken the logarithms.
+        if prediction.are_probabilities and not (prediction.outputs < 0).any():
             prediction = _as_logits(prediction)
         return Softmax(prediction, axis, self.ignore_index)
 
