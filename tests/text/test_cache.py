@@ -3,6 +3,7 @@ import os
 import peft
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from limpet.text import generation, kinds
 from limpet.text.cache import FolderCache
@@ -61,25 +62,59 @@ def test_nothing_made_from_the_users_data_is_stored(written, tmp_path):
     assert all(text.startswith("[tools] [j]") for text in tiny.texts(own["answers"].examples))
 
 
-def test_by_default_only_the_weights_of_a_download_are_cached(written, tmp_path, monkeypatch):
+@pytest.fixture
+def download(written, tmp_path, monkeypatch):
+    """The folder of "some/base" in the Hub's cache, with limpet's own at its default."""
     monkeypatch.delenv("LIMPET_CACHE_DIR")
     monkeypatch.setattr("platformdirs.user_cache_path", lambda _: tmp_path / "cache")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", tmp_path)
-    download, original = tmp_path / "models--some--base", tiny.model()
-    for folder in (download / "snapshots/0123", tmp_path / "local"):
-        original.save_pretrained(folder)
+    tiny.model().save_pretrained(folder := tmp_path / "models--some--base/snapshots/0123")
+    return folder
 
-    def is_cached(model, name="some/base"):
-        model.name_or_path = name
-        return bool(own_kinds(model, tiny.tokenizer())["documents"].cache)
 
-    assert not is_cached(tiny.model(), str(tmp_path / "local"))
-    merged = lora(init_lora_weights=False).merge_and_unload()
-    assert not is_cached(merged)
+def is_cached(model, name="some/base"):
+    model.name_or_path = str(name)
+    return bool(own_kinds(model, tiny.tokenizer())["documents"].cache)
+
+
+def merged():
+    return lora(init_lora_weights=False).merge_and_unload()
+
+
+def test_by_default_only_the_weights_of_a_download_are_cached(download, tmp_path):
+    tiny.model().save_pretrained(local := tmp_path / "snapshots/step-100")
+    assert not is_cached(tiny.model(), local)
+    assert not is_cached(merged())
     assert not (tmp_path / "cache").exists()
     assert is_cached(tiny.model().bfloat16())
     assert is_cached(lora().get_base_model())
-    assert is_cached(tiny.model(), str(download / "snapshots/0123"))
+    assert is_cached(tiny.model(), download)
+
+
+def test_weights_that_loading_renames_are_compared_too(download, monkeypatch):
+    weights = tiny.model().state_dict()
+    renamed = {name.replace("layers", "blocks"): each.clone() for name, each in weights.items()}
+    save_file(renamed, download / "model.safetensors")
+    assert not is_cached(merged())
+    assert is_cached(tiny.model())
+    monkeypatch.setenv("LIMPET_CACHE_DIR", str(download / "named"))
+    assert not is_cached(merged())
+
+
+def test_weights_that_loading_converts_are_cached_only_in_a_named_folder(download, monkeypatch):
+    weights = tiny.model().state_dict()
+    converted = {n: (w[None] if "proj" in n else w).clone() for n, w in weights.items()}
+    save_file(converted, download / "model.safetensors")
+    assert not is_cached(merged())
+    monkeypatch.setenv("LIMPET_CACHE_DIR", str(download / "named"))
+    assert is_cached(tiny.model())
+
+
+def test_a_damaged_revision_of_the_download_stops_no_run(download):
+    (other := download.with_name("4567")).mkdir()
+    (other / "model-1.safetensors").symlink_to("a deleted blob")
+    (other / "model-2.safetensors").write_text("cut short")
+    assert is_cached(tiny.model())
 
 
 def test_a_folder_that_cannot_be_written_stops_no_run(written, tmp_path):

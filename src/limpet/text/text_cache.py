@@ -30,7 +30,7 @@ class TextCache:
         self._processes = Processes(writer.group)
         self._key = None
         # A tuned model was made from the user's data, and may write some of it.
-        if all(self._processes.gather(is_untuned(model) and runs_as_base(model))):
+        if all(self._processes.gather(runs_as_base(model) and is_untuned(model))):
             # Logits show what no weight does: autocast, hooks, kernels and libraries' versions.
             logits = row_digest(writer.logits([0, 1, 2, 3], 1)).hex()
             parts = [_VERSION, model_digest(model), logits, _tokenizer(tokenizer)]

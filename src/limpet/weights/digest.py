@@ -33,7 +33,7 @@ def model_digest(model: nn.Module) -> str:
     named = {
         unwrapped_name(name): tensor
         for name, tensor in model.state_dict().items()
-        if isinstance(tensor, Tensor) and not (base_only and _OF_AN_ADAPTER.search(name))
+        if isinstance(tensor, Tensor) and not (base_only and is_of_an_adapter(name))
     }
     names, hashes = sorted(named), list[str]()
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
@@ -48,6 +48,10 @@ def model_digest(model: nn.Module) -> str:
 def unwrapped_name(name: str) -> str:
     """A weight's name without what PEFT, compiling and checkpointing add to it."""
     return _WRAPPERS.sub("", name)
+
+
+def is_of_an_adapter(name: str) -> bool:
+    return bool(_OF_AN_ADAPTER.search(name))
 
 
 def runs_as_base(model: nn.Module) -> bool:
