@@ -1,5 +1,6 @@
 """The ways to fine-tune, and to change an adapter afterwards. Each leaves a plain LoRA adapter."""
 
+import resource
 import tempfile
 import time
 from dataclasses import dataclass, replace
@@ -165,9 +166,10 @@ def intruder(setting: Setting, model, kept: float) -> dict:
 
 def beside_a_step(setting: Setting, seconds: float) -> dict:
     """With a plain step's time in the same process, for the machine's load changes both."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024  # of the process so far
     with tempfile.TemporaryDirectory() as folder:
         plain = train(replace(setting, steps=10), {}, Path(folder))["seconds"]["steps"]
-    return {"seconds": {"afterwards": seconds, "plain_step": plain / 10}}
+    return {"seconds": {"afterwards": seconds, "plain_step": plain / 10}, "peak_mb": peak}
 
 
 def repair(setting: Setting, model, max_drift: float) -> dict:
