@@ -42,5 +42,5 @@ nav:
   - Penalties: [recipes.md, unusual-models.md, pitfalls.md, other-libraries.md, extending.md]
   - Distributed training: [processes.md, sharding.md]
   - The lab: [lab.md, sweeps.md, own-data.md, own-models.md, extending-the-lab.md]
-  - Measured: [language-model.md, results.md, speed.md]
+  - Measured: [language-model.md, cost.md, results.md, speed.md]
   - Reference: [api.md, methods.md, formats.md, upgrading.md, architecture.md, gradients.md]

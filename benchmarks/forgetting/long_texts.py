@@ -8,12 +8,13 @@ import peft
 import torch
 import transformers
 from corpora import DOCUMENTS, Corpora
-from run import RESULTS, write
+from run import RESULTS, read, read_way, write
 from scoring import each, fits, kl
 from ways import LORA, RATE, Setting, reported
 
 from limpet.integrations.transformers import PenaltyTrainer
 
+RECORD = RESULTS / "long-texts.json"
 TOKENS, STEPS, PIECES = 1024, 32, 2
 POSITIONS = ((0, 64), (64, 256), (256, 512), (512, 1024))
 
@@ -57,11 +58,14 @@ def main() -> None:
         return torch.tensor(each(model, texts[name], drifts)).mean(0).tolist()
 
     record, first = {"positions": POSITIONS}, loss(base)
-    for way, limit in {"free": {}, "max_drift=0.05": {"max_drift": 0.05}}.items():
+    for way in ["free", "max_drift=0.05", "max_drift=0.01"]:
+        if way in (record := read(RECORD) | record):
+            continue
+        limit = read_way(way)
         model, record[way] = trained(setting, corpora.task("licences", "train"), **limit)
         record[way] |= {"gain": first - loss(model)} | {n: by_position(model, n) for n in texts}
         print(way, record[way], flush=True)
-    write(record, RESULTS / "long-texts.json")
+        write(record, RECORD)
 
 
 if __name__ == "__main__":
