@@ -89,6 +89,7 @@ class Settings:
     label_smoothing: Fraction = _setting("Label smoothing of the training loss", 0.0)
     weight_decay: Strength = _setting("Multiple of a weight added to its gradient", 0.0)
     clip_norm: OrNone[Positive] = _setting("Largest norm of a gradient, after any penalty", None)
+    bfloat16: Flag = _setting("Train under autocast; curvature and scores stay float32", False)
 
     options: _Options = _setting("The method's own settings", None)
     other_strengths: OrNone[Several[Strength]] = _setting(

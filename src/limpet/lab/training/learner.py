@@ -21,6 +21,7 @@ from limpet.lab.settings import Settings
 from limpet.lab.training.eigenbasis import EigenbasisOptimizer
 from limpet.lab.training.optimizers import OPTIMIZERS, SCHEDULES, Optimizer
 from limpet.support.headers import nested, part
+from limpet.support.precision import widen
 
 
 class Learner:
@@ -150,7 +151,9 @@ class Learner:
 
     def step(self, experience: Experience, batch: Batch, steps_done: int) -> None:
         settings, (inputs, labels) = self._settings, batch
-        outputs = self._model(inputs)
+        with torch.autocast(labels.device.type, torch.bfloat16, enabled=settings.bfloat16):
+            outputs = self._model(inputs)
+        outputs = widen(outputs)
         loss = mean_loss(outputs, labels, experience.heads, settings.label_smoothing)
         for method in self.methods:
             if (added := method.added_loss(experience, inputs, labels, outputs)) is not None:
