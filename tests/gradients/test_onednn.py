@@ -1,10 +1,13 @@
 """On a CPU in float32, per-example gradients come from one grouped convolution."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from torch import nn
 
 import limpet
+from limpet.gradients import position_pairs
 from tests import reference
 from tests.helpers import TOLERANCE, Counted, Net, assert_same, treatments
 
@@ -25,6 +28,17 @@ ON_SMALL_MAPS = {
     "one place": (lambda m, x: m.a(x), {"kernel_size": (7, 10)}),
     "frames": (lambda m, x: m.a(x.view(-1, 32, 7, 5)).view(len(x), 32, -1, 3), {}),
 }
+ON_SMALLEST_MAPS = {
+    "plain": (lambda m, x: m.a(x), {"padding": 1}, (4, 4)),
+    "strided": (lambda m, x: m.a(x), {"stride": 2, "padding": 1}, (8, 6)),
+    "dilated": (lambda m, x: m.a(x), {"kernel_size": (2, 3), "dilation": (3, 1)}, (6, 6)),
+    "weights that meet only padding": (lambda m, x: m.a(x), {"padding": 1}, (1, 5)),
+    "frames": (
+        lambda m, x: m.a(x.view(-1, 32, 2, 3)).view(len(x), 40, -1, 3),
+        {"padding": 1},
+        (4, 3),
+    ),
+}
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 
 
@@ -40,17 +54,28 @@ def test_small_maps_give_the_reference_without_patches(name):
     assert_exact(convolve, nn.Conv2d(32, 32, **{"kernel_size": 3} | options), (7, 10))
 
 
-def test_batch_norm_far_from_zero_keeps_its_digits():
+@pytest.mark.parametrize("classes", [10, 20])  # 9 passes together, and 16 + 3
+@pytest.mark.parametrize("name", ON_SMALLEST_MAPS)
+def test_many_passes_on_the_smallest_maps_give_the_reference_from_pairs(name, classes, monkeypatch):
+    convolve, options, size = ON_SMALLEST_MAPS[name]
+    spy = Mock(wraps=position_pairs.squared_gradients)
+    monkeypatch.setattr(position_pairs, "squared_gradients", spy)
+    assert_exact(convolve, nn.Conv2d(32, 40, **{"kernel_size": 3} | options), size, classes)
+    assert spy.called
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_batch_norm_far_from_zero_keeps_its_digits(layout):
     norm = nn.BatchNorm2d(4)
     norm.running_mean += 30
     model = nn.Sequential(norm, nn.Tanh(), nn.Flatten(), nn.Linear(256, 3))
-    x = torch.randn(7, 4, 8, 8) + 30
+    x = (torch.randn(7, 4, 8, 8) + 30).contiguous(memory_format=layout)
     expected = reference.fisher(model, x, None)
     assert_same(limpet.importance(model, [x]), expected, TOLERANCE[torch.float32])
 
 
-def assert_exact(convolve, layer, size):
-    layers = {"a": layer, "head": nn.Linear(layer.out_channels, 6)}  # 3 + 2 passes
+def assert_exact(convolve, layer, size, classes=6):  # 3 + 2 passes
+    layers = {"a": layer, "head": nn.Linear(layer.out_channels, classes)}
     model = Net(lambda m, x: m.head(convolve(m, x).relu().mean((2, 3))), **layers)
     x = torch.randn(7, layer.in_channels, *size) + torch.randn(7, layer.in_channels, 1, 1)
     with Counted() as counted:

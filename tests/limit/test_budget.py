@@ -151,3 +151,10 @@ def test_a_small_multiplier_distils_seldom_once_it_has_settled(first, late_passe
     assert sum(map(bool, weights[20:60])) == pytest.approx(20, abs=1)
     assert sum(map(bool, weights[100:])) == pytest.approx(late_passes, abs=1)
     assert sum(weights[100:]) / 80 == pytest.approx(budget.multiplier, rel=0.1)
+
+
+def test_a_long_run_distils_less_and_keeps_the_limit():
+    short, long = (Run(taught=True, steps=steps).train(256) for steps in (64, 256))
+    distilled = [run.budget._progress.distilled for run in (short, long)]
+    assert distilled[1] < 0.7 * distilled[0]
+    assert 0.5 * LIMIT < long.true_drift < 1.1 * LIMIT

@@ -18,10 +18,12 @@ from limpet.drift.packing import Packed, pack
 from limpet.errors import BadValueError
 from limpet.support.modes import every_module
 from limpet.support.precision import widen
+from limpet.support.shapes import flash_attention
 
 _CPU_LOGITS, _ACCELERATOR_LOGITS = 2**25, 2**26
 _WINDOWS = ("max_position_embeddings", "sliding_window", "window_size", "attention_chunk_size")
 _WORTH_PACKING = 0.85
+_SHORT_ROW = 256
 
 
 @dataclass
@@ -148,7 +150,10 @@ class CausalLM:
 
     def _call(self, inputs: Mapping[str, Tensor], **options: Any) -> Tensor:
         moved = {k: v.to(self.device, non_blocking=True, copy=True) for k, v in inputs.items()}
-        result = self._model(**moved, **options)
+        is_slow = self.device.type == "cpu" and self._embeddings.itemsize == 2
+        is_short = moved["input_ids"].shape[1] <= _SHORT_ROW
+        with flash_attention(not (is_slow and is_short and torch.is_grad_enabled())):
+            result = self._model(**moved, **options)
         return result["logits"] if isinstance(result, Mapping) else result
 
     def _find_traits(self) -> None:

@@ -1,8 +1,9 @@
 """Running a model for its reference predictions, and for their divergence later."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -26,7 +27,8 @@ from limpet.errors import MismatchError, NotFiniteError, UnsupportedError
 from limpet.likelihoods import UNDECLARED, Categorical, Likelihood, Similarities, bind
 from limpet.likelihoods.categorical import Softmax
 from limpet.support.modes import evaluating, every_module
-from limpet.task.checkpointing import checkpoints_in_force
+from limpet.support.shapes import few_shapes
+from limpet.task.checkpointing import Context, checkpoints_in_force
 from limpet.task.cutting import Cutting
 from limpet.task.running import Runner
 
@@ -67,8 +69,10 @@ class Evaluator:
             if self._runner.forward is None:
                 huggingface.shifts_labels(self._model)
             self._is_examined = True
+            shapes: Context = partial(few_shapes, model) if self._causal_lm else nullcontext
+            stack.enter_context(shapes())
             if graph:
-                stack.enter_context(checkpoints_in_force(model, backward_later=True))
+                stack.enter_context(checkpoints_in_force(model, later=shapes))
             if graph and any(isinstance(module, nn.RNNBase) for module in every_module(model)):
                 # cuDNN's recurrent layers have no backward pass in evaluation mode.
                 stack.enter_context(torch.backends.cudnn.flags(enabled=False))

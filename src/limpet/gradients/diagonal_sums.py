@@ -6,12 +6,14 @@ from collections.abc import Hashable, Iterable
 import torch
 from torch import Tensor
 
+from limpet.gradients import position_pairs
 from limpet.gradients.backward import Deltas, Reducer
 from limpet.gradients.graph import Node
 from limpet.gradients.layouts import Layout, Routed
 from limpet.gradients.planning import Plan
 from limpet.gradients.routes import Use, by_part
 from limpet.gradients.rules.base import Site
+from limpet.gradients.rules.convolution import Convolution
 from limpet.gradients.rules.elementwise import Shift
 from limpet.gradients.rules.embedding import Embedding
 from limpet.gradients.rules.linear import Linear
@@ -50,6 +52,8 @@ class DiagonalSums:
             for uses in by_part(plan.uses[name]).values():
                 if _has_one_row(uses, plan.layouts):
                     one_row.setdefault(uses[0].site.node, []).append((name, uses[0]))
+                elif self._squares and _has_few_places(uses, plan.layouts):
+                    reducers.append(_PairSums(self, name, uses, plan.layouts))
                 else:
                     reducers.append(_ExampleSums(self, name, uses, plan.layouts))
         return reducers + [_OneRow(self, named) for named in one_row.values()]
@@ -114,6 +118,18 @@ def _has_one_row(uses: list[Use], layouts: dict[Site, Layout]) -> bool:
     first, *others = uses
     separable = isinstance(first.site, Linear) or type(first.site) is Shift
     return separable and first.rearranged and not others and layouts[first.site].positions == 1
+
+
+def _has_few_places(uses: list[Use], layouts: dict[Site, Layout]) -> bool:
+    first, *others = uses
+    if (
+        others
+        or not first.plain
+        or first.transposed
+        or not isinstance(site := first.site, Convolution)
+    ):
+        return False
+    return position_pairs.suits(site, layouts[site].positions)
 
 
 class _OneRow:
@@ -269,3 +285,29 @@ class _ExampleSums:
                 total = gradients if total is None else total.add_(gradients.to(total.device))
         assert total is not None
         return total
+
+
+class _PairSums(_ExampleSums):
+    """For a convolution on a small map. Few passes are left to `_ExampleSums`."""
+
+    def __init__(
+        self, sums: DiagonalSums, name: str, uses: list[Use], layouts: dict[Site, Layout]
+    ) -> None:
+        super().__init__(sums, name, uses, layouts)
+        self._passes_at_once = position_pairs.MOST_PLACES
+
+    def finish(self) -> None:
+        (term,), site = self._terms, self.uses[0].site
+        assert isinstance(site, Convolution)
+        places = self._layouts[site].positions * math.prod(site.output_shape[2:])
+        if 4 * len(self._waiting) <= places:
+            return super().finish()
+        passes, self._waiting = self._waiting, []
+        step = piece_size(places**2 * max(site.operand_shape[:2]) // 2, passes[0][0][0])
+        for start in range(0, self._examples, step):
+            piece = slice(start, start + step)
+            inputs, deltas = term.inputs(piece), [term.by_example(r, piece) for (r,) in passes]
+            assert inputs is not None
+            squares = position_pairs.squared_gradients(site, inputs, deltas)
+            total = self._sums.total(self._name, self._part, squares)
+            total += squares.to(total.device)

@@ -16,7 +16,7 @@ from limpet.distributed.fsdp import is_sharded
 from limpet.drift import Drift
 from limpet.drift import drift as source
 from limpet.limit.keep import Keep
-from limpet.weights.digest import runs_as_base
+from limpet.weights.base_model import runs_as_base
 
 
 def new_drift(model: nn.Module, keep: Keep, batches: list[Batch] | None, group: Any) -> Drift:

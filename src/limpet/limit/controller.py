@@ -39,11 +39,19 @@ class Controller:
     set_point: float = 1.0
     """For `ratio`."""
     ceiling: float = RANGE
+    share: float = 1.0
+    """Multiplies `pace`."""
 
     @classmethod
     def for_run(cls, steps: int | None, first: float) -> "Controller":
-        """A short run needs a faster response, to reach the target before it ends."""
-        return cls(min(RESPONSE_STEPS, max((steps or math.inf) / SEARCH, 2)), first)
+        """A short run needs a faster response, to reach the target before it ends.
+
+        A long one averages distillation's noise over more steps, and so needs down to half as much.
+        """
+        if steps is None:
+            return cls(first=first)
+        share = min(max(math.sqrt(SEARCH * RESPONSE_STEPS / steps), 0.5), 1)
+        return cls(min(RESPONSE_STEPS, max(steps / SEARCH, 2)), first, share=share)
 
     def multiplier(self, limit: float) -> float:
         """What a nat of drift costs, in nats of loss."""
@@ -58,7 +66,7 @@ class Controller:
         that it adds to the gradient is small.
         """
         weight = math.exp((self.integral or 0) + self._error) / SPAN if self.age > SEARCH else 1
-        return max(self.ratio * min(weight, 1), 1 / SPAN)
+        return self.share * max(self.ratio * min(weight, 1), 1 / SPAN)
 
     def update(self, drift: float, limit: float, steps: int, *, may_rise: bool = True) -> None:
         """With a measurement that was taken `steps` after the last."""

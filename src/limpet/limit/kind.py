@@ -1,7 +1,7 @@
 """A named set of inputs with the reference model's predictions for them."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -20,7 +20,7 @@ from limpet.limit.controller import TARGET
 from limpet.limit.keep import Keep
 from limpet.limit.sampling import Split
 from limpet.support.seeding import seeded
-from limpet.weights.base_model import adapters_off
+from limpet.weights.base_model import as_reference
 from limpet.weights.digest import model_digest
 
 _FEW_PREDICTIONS = 4  # of an example
@@ -46,13 +46,9 @@ def recorded(
     held_out = split.held_out[processes.rank :: processes.size]
     train = split.train[processes.rank :: processes.size] or split.train
     digest = cache(partial(model_digest, model))
-    with reference_model(model, keep):
+    with as_reference(model, keep.reference):
         drift = cached_drift(model, keep, held_out, digest, group)
         return drift, cached_drift(model, keep, train, digest) if distils else None
-
-
-def reference_model(model: nn.Module, keep: Keep) -> Any:
-    return adapters_off(model) if keep.reference == "base" else nullcontext()
 
 
 def pace(drift: Drift, batch_size: int, processes: Processes) -> float:
@@ -78,7 +74,7 @@ def require_precision(
     dtype = max(dtypes | {autocast or torch.float32}, key=lambda each: torch.finfo(each).eps)
     if dtype.itemsize > 2 or limit > 2 * torch.finfo(dtype).eps:
         return
-    with reference_model(drift.model, keep), _rounded_differently(drift.model):
+    with as_reference(drift.model, keep.reference), _rounded_differently(drift.model):
         noise = drift.measure(8).mean
     if noise > TARGET * limit:
         raise BadValueError(

@@ -1,12 +1,13 @@
 """Running a model in the mixed precision that it trains in."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
+
+from limpet.support.modes import wrapped_forwards
 
 
 @contextmanager
@@ -28,14 +29,5 @@ def autocast_forward(model: nn.Module, dtype: torch.dtype | None) -> Iterator[No
         finally:
             is_inside = False
 
-    # Not by hooks, which miss an interrupt and would leave autocast on.
-    with ExitStack() as stack:
-        for module in model.modules():
-            own, wrapped = vars(module), partial(run, module.forward)
-            vars(wrapped)["__wrapped__"] = module.forward  # for `inspect.signature`
-            if "forward" in own:
-                stack.callback(own.__setitem__, "forward", own["forward"])
-            else:
-                stack.callback(own.pop, "forward", None)
-            own["forward"] = wrapped
+    with wrapped_forwards(model.modules(), run):
         yield

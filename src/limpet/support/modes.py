@@ -5,6 +5,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -62,6 +63,21 @@ def evaluation_flags(modules: Iterable[nn.Module]) -> Iterator[None]:
     finally:
         for own, name in flags:
             own[name] = True
+
+
+@contextmanager
+def wrapped_forwards(modules: Iterable[nn.Module], run: Callable[..., Any]) -> Iterator[None]:
+    """Each module's `forward` becomes `run(forward, ...)`. Hooks would miss an interrupt."""
+    with ExitStack() as stack:
+        for module in modules:
+            own, wrapped = vars(module), partial(run, module.forward)
+            vars(wrapped)["__wrapped__"] = module.forward  # for `inspect.signature`
+            if "forward" in own:
+                stack.callback(own.__setitem__, "forward", own["forward"])
+            else:
+                stack.callback(own.pop, "forward", None)
+            own["forward"] = wrapped
+        yield
 
 
 def forked_rng(devices: Iterable[torch.device]) -> AbstractContextManager[Any]:

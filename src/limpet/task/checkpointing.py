@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import lru_cache, partial, wraps
 from typing import Any
 from unittest.mock import patch
@@ -13,14 +13,16 @@ from torch.utils import checkpoint as checkpoints
 
 from limpet.errors import UnsupportedError
 from limpet.support.modes import evaluation_flags, every_module
+from limpet.support.shapes import flash_attention
 
 # More than any one operation saves.
 _REMEMBERED = 8
+Context = Callable[[], AbstractContextManager[None]]
 
 
 @contextmanager
-def checkpoints_in_force(model: nn.Module, *, backward_later: bool = False) -> Iterator[None]:
-    """With `backward_later`, the model may be back in training mode when it is recomputed."""
+def checkpoints_in_force(model: nn.Module, *, later: Context | None = None) -> Iterator[None]:
+    """With `later`, the backward pass may come afterwards, and recomputes in that context."""
     modules = every_module(model)
     with ExitStack() as stack:
         # A reentrant checkpoint keeps its parameters out of the graph. The other kind does not.
@@ -28,7 +30,7 @@ def checkpoints_in_force(model: nn.Module, *, backward_later: bool = False) -> I
             stack.enter_context(
                 patch.object(checkpoints.CheckpointFunction, "apply", staticmethod(_not_reentrant))
             )
-            hooks = _recomputed_in_evaluation(modules) if backward_later else _readable_twice()
+            hooks = _recomputed_as_now(modules, later) if later else _readable_twice()
             stack.enter_context(patch.object(checkpoints, "_checkpoint_hook", hooks))
         if any(_is_from_transformers(kind) for kind in set(map(type, modules))):
             _checkpoint_transformers(stack, modules)
@@ -76,11 +78,19 @@ def _checkpointed(forward: Callable[..., Any], cache: type) -> Callable[..., Any
     return run
 
 
-def _recomputed_in_evaluation(modules: list[nn.Module]) -> type:
+def _recomputed_as_now(modules: list[nn.Module], context: Context) -> type:
+    """The model may be back in training mode by then."""
+
     class Hooks(checkpoints._checkpoint_hook):
         def __init__(self, frame: Any) -> None:
             super().__init__(frame)
-            frame.recompute_fn = evaluation_flags(modules)(frame.recompute_fn)
+            recompute, flash = frame.recompute_fn, torch.backends.cuda.flash_sdp_enabled()
+
+            def again(*args: Any, **kwargs: Any) -> Any:
+                with evaluation_flags(modules), context(), flash_attention(flash):
+                    return recompute(*args, **kwargs)
+
+            frame.recompute_fn = again
 
     return Hooks
 

@@ -16,8 +16,9 @@ from limpet.distributed.processes import Processes
 from limpet.errors import NotFiniteError
 from limpet.support.modes import evaluating
 from limpet.support.sequences import common_length
+from limpet.support.shapes import few_shapes
 from limpet.text import models
-from limpet.weights.digest import learns_a_prompt
+from limpet.weights.base_model import learns_a_prompt
 from limpet.weights.parameters import unwrap
 
 _MOST_ROWS = 128
@@ -74,6 +75,7 @@ def generate(
 def inference(model: nn.Module) -> Iterator[None]:
     """For a model of Transformers, which may be sharded."""
     with whole_weights(model), evaluating(model), torch.no_grad(), ExitStack() as stack:
+        stack.enter_context(few_shapes(model))
         # Given a slice of positions, torch would copy a frozen head's weight for each text.
         if (head := models.transformer(model).get_output_embeddings()) is not None:
             stack.enter_context(head.register_forward_pre_hook(_contiguous))

@@ -17,10 +17,11 @@ from limpet.text import answers, models
 from limpet.text.chats import IGNORED, chat_format, has_template, template_options
 from limpet.text.documents import write_documents
 from limpet.text.encoding import Example, batched
-from limpet.text.preparing import as_reference, prepare
+from limpet.text.preparing import prepare
 from limpet.text.requests import Lists, request_lists
 from limpet.text.text_cache import TextCache
 from limpet.text.writer import Sides, Writer
+from limpet.weights.base_model import as_reference
 
 SIZES = {
     # The held-out texts, and those to train on for each planned step.

@@ -3,7 +3,6 @@
 import hashlib
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
@@ -19,8 +18,7 @@ from limpet.text import features, models, reading
 from limpet.text.chats import IGNORED, chat_format, has_template
 from limpet.text.encoding import Example, answered, batched, examples_of
 from limpet.text.writer import Writer
-from limpet.weights.base_model import adapters_off, has_adapters
-from limpet.weights.digest import runs_as_base
+from limpet.weights.base_model import as_reference
 
 MOST_ROWS, MOST_TOKENS, MOST_PROMPTS = 1024, 2**18, 256
 LONGEST_TEXT, LONGEST_ANSWER = 4096, 96
@@ -98,12 +96,6 @@ def prepare(
         digest=keep.digest or (digest.hexdigest() if was_read else None),
         decode=keep.decode or (None if text is None else partial(models.token_texts, text)),
     )
-
-
-def as_reference(model: nn.Module, reference: str) -> AbstractContextManager[None]:
-    """Adapters that change nothing are switched off too, which is faster."""
-    idle = reference != "base" and has_adapters(model) and runs_as_base(model)
-    return adapters_off(model) if reference == "base" or idle else nullcontext()
 
 
 def _bounded(

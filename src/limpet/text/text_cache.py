@@ -15,7 +15,8 @@ from limpet.text.provenance import is_untuned
 from limpet.text.reading import row_digest
 from limpet.text.shipped import shipped
 from limpet.text.writer import Sides, Writer
-from limpet.weights.digest import model_digest, runs_as_base
+from limpet.weights.base_model import runs_as_base
+from limpet.weights.digest import model_digest
 
 _SOURCES = sorted(p for p in Path(__file__).parent.rglob("*") if p.suffix in (".py", ".toml"))
 _VERSION = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()

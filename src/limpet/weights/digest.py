@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from limpet.distributed.fsdp import full_tensor
 from limpet.support.tensors import raw_bytes
-from limpet.weights.base_model import adapted_layers
+from limpet.weights.base_model import adapted_layers, runs_as_base
 from limpet.weights.parameters import unwrap
 
 _TENSORS_AT_ONCE = 8
@@ -52,38 +52,6 @@ def unwrapped_name(name: str) -> str:
 
 def is_of_an_adapter(name: str) -> bool:
     return bool(_OF_AN_ADAPTER.search(name))
-
-
-def runs_as_base(model: nn.Module) -> bool:
-    """Whether it has no PEFT adapter, or only such as are switched off or are a fresh LoRA."""
-    return not learns_a_prompt(model) and all(map(_changes_nothing, adapted_layers(model)))
-
-
-def learns_a_prompt(model: nn.Module) -> bool:
-    """Whether PEFT puts learned tokens, or their keys and values, before each input."""
-    wrappers: list[Any] = [m for m in model.modules() if hasattr(type(m), "active_peft_config")]
-    return any(
-        each.active_peft_config.is_prompt_learning and each.has_active_enabled_adapter
-        for each in wrappers
-    )
-
-
-def _changes_nothing(layer: Any) -> bool:
-    if getattr(layer, "merged", False):
-        return False
-    if layer.disable_adapters:
-        return True
-    if hasattr(layer, "modules_to_save"):
-        originals = list(layer.original_module.parameters())
-        return all(
-            mine.dtype == original.dtype and torch.equal(full_tensor(mine), full_tensor(original))
-            for copy in layer.modules_to_save.values()
-            for mine, original in zip(copy.parameters(), originals, strict=True)
-        )
-    if not hasattr(layer, "lora_B") or layer.lora_variant:  # a variant, such as DoRA, does more
-        return False
-    zeros = (*layer.lora_B.parameters(), *layer.lora_embedding_A.values())
-    return not any(full_tensor(factor).any() for factor in zeros)
 
 
 def _hash(tensor: Tensor) -> str:

@@ -179,3 +179,18 @@ def test_the_reduced_resnet_has_its_known_size_and_runs_channels_last():
     assert features.shape == (2, 160, 4, 4)
     assert features.is_contiguous(memory_format=torch.channels_last)
     assert features.min() < 0  # no ReLU before the pooling
+
+
+def test_training_in_bfloat16_equals_a_loop_under_autocast(model, tuned):
+    model, (inputs, labels) = model.float(), two_tasks()[0]
+    twin, inputs = deepcopy(model), inputs.float()
+    settings = resolve("permuted-digits", "l2", optimizer="sgd", rate=0.5, bfloat16=True)
+    learn(Learner(model, settings), (inputs, labels))
+    optimizer = torch.optim.SGD(twin.parameters(), 0.5, momentum=0.9)
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16):
+            outputs = twin(inputs)
+        cross_entropy(outputs.float(), labels).backward()
+        optimizer.step()
+    torch.testing.assert_close(flat(model.parameters()), flat(twin.parameters()))

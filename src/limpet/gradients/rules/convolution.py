@@ -34,9 +34,9 @@ class Convolution(Product):
         is_window = len(self.kernel) == 2 and math.prod(self.kernel) > 1 and not self.transposed
         is_large = math.prod(self.output_shape[2:]) >= _LARGE_MAP
         is_wide = self.groups == 1 and self.operand_shape[0] >= _LEAST_OUTPUTS
-        is_tuned = is_window and _has_onednn(node)
-        self._as_groups = is_tuned and is_large
-        self._as_kernel = is_tuned and is_wide and not is_large
+        self.is_tuned = is_window and _has_onednn(node)
+        self._as_groups = self.is_tuned and is_large
+        self._as_kernel = self.is_tuned and is_wide and not is_large
         self.stacks_passes = self.groups == 1 and (self._as_groups or self._as_kernel)
         if self.stacks_passes:
             self.passes_at_once = _STACKED_PASSES

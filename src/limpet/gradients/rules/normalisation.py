@@ -9,6 +9,8 @@ from torch.nn import functional as F
 from limpet.gradients.graph import Node
 from limpet.gradients.rules.base import Site
 
+_VECTORS = 32  # over fewer channels, last in memory, torch sums slowly
+
 
 class ChannelBias(Site):
     """A bias for each channel of (rows, channels, ...), after a convolution or a normalisation."""
@@ -21,6 +23,8 @@ class ChannelBias(Site):
 
     def gradients(self, prepared: Tensor | None, delta: Tensor) -> Tensor:
         terms = delta if prepared is None else delta * prepared
+        if terms.is_cpu and terms.ndim > 4 and terms.stride(2) == 1 and terms.shape[2] < _VECTORS:
+            terms = terms.movedim(2, -1).sum(2).movedim(-1, 2)  # whole rows fill the registers
         return terms.sum((1, *range(3, terms.ndim)))
 
 
