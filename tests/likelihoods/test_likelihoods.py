@@ -133,12 +133,37 @@ def test_log_probabilities_are_logits_and_probabilities_are_warned_of():
     with pytest.warns(UserWarning, match="look like probabilities"):
         actual = limpet.importance(nn.Sequential(coin(), nn.Softmax(1)), [torch.ones(1, 1)])
     assert actual["0.weight"].flatten().tolist() == pytest.approx([0.25] * 2)
-    with pytest.warns(UserWarning, match="look like probabilities"):
-        limpet.importance(
-            nn.Sequential(coin(), nn.Sigmoid(), nn.Unflatten(1, (2, 1))),
-            [torch.ones(1, 1)],
-            likelihood=Bernoulli(),
-        )
+
+
+@pytest.mark.parametrize("likelihood", [None, Bernoulli()])
+def test_a_model_that_ends_in_a_sigmoid_gives_the_probabilities_of_events(likelihood):
+    model, x = nn.Sequential(coin(), nn.Sigmoid(), nn.Unflatten(1, (2, 1))), torch.ones(1, 1)
+    for batch in (x, (x, torch.ones(1, 2, 1))):
+        actual = limpet.importance(model, [batch], likelihood=likelihood)
+        assert actual["0.weight"].flatten().tolist() == pytest.approx([0.25] * 2)  # p (1 − p)
+    drift = limpet.Drift(model, [x], likelihood=likelihood)
+    model[0].weight.data += math.log(9)  # from 0.5 to 0.9
+    assert drift() == pytest.approx(0.5 * math.log(0.5 / 0.9) + 0.5 * math.log(0.5 / 0.1))
+
+
+def test_a_sigmoid_before_a_cross_entropy_over_classes_gives_logits():
+    model, x, y = (
+        nn.Sequential(nn.Linear(2, 3), nn.Sigmoid()),
+        torch.randn(5, 2),
+        torch.arange(5) % 3,
+    )
+    assert_same(limpet.importance(model, [(x, y)]), reference.fisher(model, x, y), 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:The outputs look like probabilities")
+@pytest.mark.parametrize("ends", [(nn.Softmax(1), nn.Identity()), (nn.Identity(), nn.Softmax(1))])
+def test_probabilities_can_be_compared_with_logits(ends):
+    layers, x = [nn.Linear(2, 3), nn.Linear(2, 3)], 4 * torch.randn(9, 2)
+    layers[0].bias.data += 20  # so that its logits are all positive
+    then, now = (layer(x).log_softmax(1) for layer in layers)
+    base, tuned = map(nn.Sequential, layers, ends)
+    found = limpet.Drift(base, [x]).for_model(tuned)()
+    assert found == pytest.approx((then.exp() * (then - now)).sum(1).mean().item(), rel=1e-4)
 
 
 @pytest.mark.parametrize("reduce", [torch.sum, lambda outputs: outputs.sum(1)])

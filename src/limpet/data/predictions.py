@@ -22,6 +22,7 @@ _FORWARD_REMEDY = (
     "Pass `forward=lambda model, batch: (outputs, targets)`, with examples on the first axis of "
     "the outputs, and say what they mean with `likelihood=`."
 )
+MULTI_LABEL = "multi_label_classification"
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Prediction:
     problem_type: str | None = None
     """What the model says that its outputs are: a config's `problem_type`, or `"embedding"`."""
     are_probabilities: bool = False
-    """The outputs come from a softmax of the model's own."""
+    """The outputs come from a softmax or a sigmoid of the model's own."""
 
     def detached(self) -> "Prediction":
         """Without its graph, to compare later outputs with."""

@@ -15,7 +15,7 @@ from limpet.drift.statistics import Divergences
 from limpet.errors import MismatchError
 from limpet.likelihoods import Distribution, Likelihood, bind
 from limpet.likelihoods.categorical import Softmax
-from limpet.likelihoods.elementwise import Events
+from limpet.likelihoods.elementwise import Events, lie_in_unit_interval
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,16 @@ class Outputs:
 
     def compare(self, likelihood: Likelihood, now: Prediction, details: bool) -> Divergences:
         outputs, *values = (each.to(now.outputs.device) for each in self.values)
+        # A state of format 2 does not say what its outputs are.
+        were_probabilities = isinstance(self, Probabilities) or (
+            now.are_probabilities and lie_in_unit_interval(outputs)
+        )
         if outputs.shape != now.outputs.shape:
-            outputs, now = _with_new_classes(outputs, now, likelihood)
+            zero = 0 if were_probabilities else LOG_ZERO
+            outputs, now = _with_new_classes(outputs, zero, now, likelihood)
         returned = map_tensors(lambda _: values.pop(0), now.distribution)
-        then = bind(likelihood, replace(now, outputs=outputs, distribution=returned))
+        before = replace(now, outputs=outputs, distribution=returned)
+        then = bind(likelihood, replace(before, are_probabilities=were_probabilities))
         distribution = bind(likelihood, now)
         kl = distribution.divergence(then)
         example = torch.arange(len(kl), device=kl.device).repeat_interleave(kl.shape[1])
@@ -54,12 +60,18 @@ class Outputs:
         return _with_details(found, then, distribution) if details else found
 
 
+class Probabilities(Outputs):
+    """Of a reference that ends in a softmax or a sigmoid, as the model compared with it may not."""
+
+
 class Embeddings(Outputs):
     """The reference vectors, whose similarities are taken within whichever group is compared."""
 
 
 Reference = Outputs | Outcomes
-REFERENCES: dict[str, type[Reference]] = {k.__name__: k for k in (Outputs, Outcomes, Embeddings)}
+REFERENCES: dict[str, type[Reference]] = {
+    k.__name__: k for k in (Outputs, Probabilities, Outcomes, Embeddings)
+}
 
 
 def compare_embeddings(
@@ -93,11 +105,12 @@ def reference_of(
         rows = Rows.of(distribution)
         return Outcomes.of(rows, generator, kept_outcomes(rows.counted, distribution.classes)).cpu()
     distribution.divergence(distribution)  # so that one that has none is refused now
-    return Outputs([each.to("cpu", copy=True) for each in values])
+    kind = Probabilities if prediction.are_probabilities else Outputs
+    return kind([each.to("cpu", copy=True) for each in values])
 
 
 def _with_new_classes(
-    then: Tensor, now: Prediction, likelihood: Likelihood
+    then: Tensor, zero: float, now: Prediction, likelihood: Likelihood
 ) -> tuple[Tensor, Prediction]:
     """Classes or labels that were added to the head had a reference probability of zero."""
     before, after = tuple(then.shape), tuple(now.outputs.shape)
@@ -112,7 +125,7 @@ def _with_new_classes(
         distribution = bind(likelihood, now)
         is_class_axis = isinstance(distribution, Softmax) and distribution.axis == axis
         if is_class_axis or (isinstance(distribution, Events) and axis):
-            return F.pad(then, padding, value=0 if now.are_probabilities else LOG_ZERO), now
+            return F.pad(then, padding, value=zero), now
     raise MismatchError(
         f"The model's predictions had the shape {before} and now have {after}. If its examples "
         "depend on each other, pass `whole_batches=True`. If it has other outputs now, give a "

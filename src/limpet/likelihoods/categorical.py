@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from limpet.data.embeddings import have_unit_length
-from limpet.data.predictions import Prediction
+from limpet.data.predictions import MULTI_LABEL, Prediction
 from limpet.errors import BadTypeError, BadValueError
 from limpet.likelihoods.base import Distribution, Likelihood, require_finite, require_targets
 from limpet.likelihoods.masks import read_mask, squeezed
@@ -61,7 +61,8 @@ class Categorical(Likelihood):
                 "a `forward=` that returns the logits."
             )
         # The model, in place, or a likelihood around this one may have taken the logarithms.
-        if prediction.are_probabilities and not (prediction.outputs < 0).any():
+        is_softmax = prediction.are_probabilities and prediction.problem_type != MULTI_LABEL
+        if is_softmax and not (prediction.outputs < 0).any():
             prediction = _as_logits(prediction)
         return Softmax(prediction, axis, self.ignore_index)
 

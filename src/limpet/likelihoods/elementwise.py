@@ -1,10 +1,8 @@
 """Likelihoods under which every output is a prediction of its own."""
 
-import re
-import warnings
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -17,16 +15,13 @@ from limpet.likelihoods.base import Distribution, Likelihood, require_finite, re
 from limpet.likelihoods.masks import read_mask, squeezed
 from limpet.support.precision import wide_dtype, widen
 
-_REARRANGEMENT = re.compile(
-    "(View|UnsafeView|Squeeze|Unsqueeze|Select|Slice|Permute|Transpose|Clone|ToCopy)Backward"
-)
-
 
 @dataclass(frozen=True)
 class Bernoulli(Likelihood):
     """Each output is the logit of an event of its own: `p(y = 1 | x) = sigmoid(output)`.
 
-    It matches `binary_cross_entropy_with_logits`, summed over an example's outputs.
+    It matches `binary_cross_entropy_with_logits`, summed over an example's outputs. A model that
+    ends in a sigmoid gets no second one.
 
     Example:
         >>> model = torch.nn.Linear(4, 1)
@@ -36,12 +31,11 @@ class Bernoulli(Likelihood):
     """
 
     def bind(self, prediction: Prediction) -> Distribution:
-        if _comes_from_sigmoid(prediction.outputs):
-            warnings.warn(
-                "The outputs look like probabilities, but Bernoulli reads them as logits and "
-                "applies a second sigmoid. Return the logits instead.",
-                stacklevel=2,
-            )
+        # The model, in place, may have scaled its probabilities.
+        if prediction.are_probabilities and lie_in_unit_interval(prediction.outputs):
+            outputs = widen(prediction.outputs)
+            logits = outputs.logit(torch.finfo(outputs.dtype).eps)
+            prediction = replace(prediction, outputs=logits, are_probabilities=False)
         return Events(prediction)
 
 
@@ -136,11 +130,8 @@ class Elementwise(Distribution):
         return self._weighted(self._divergences(then._values, self._arrange(self.outputs)))
 
 
-def _comes_from_sigmoid(outputs: Tensor) -> bool:
-    node = outputs.grad_fn
-    while node is not None and _REARRANGEMENT.match(node.name()):
-        node = node.next_functions[0][0]
-    return node is not None and node.name() == "SigmoidBackward0"
+def lie_in_unit_interval(values: Tensor) -> bool:
+    return bool(((values >= 0) & (values <= 1)).all())
 
 
 class Events(Elementwise):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch import distributions as D
 
-from limpet.data.predictions import Prediction
+from limpet.data.predictions import MULTI_LABEL, Prediction
 from limpet.errors import BadValueError
 from limpet.likelihoods.base import Distribution, Likelihood
 from limpet.likelihoods.categorical import Categorical, Softmax
@@ -19,7 +19,7 @@ from limpet.likelihoods.log_prob import LogProbabilities
 UNDECLARED = Categorical()
 """The default, which gives way to what the model says of its outputs."""
 _OF_PROBLEM_TYPE: dict[str | None, Likelihood] = {
-    "multi_label_classification": Bernoulli(),
+    MULTI_LABEL: Bernoulli(),
     "regression": Gaussian(),
     "embedding": Gaussian(),
 }

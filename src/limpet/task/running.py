@@ -9,7 +9,7 @@ from torch import nn
 
 from limpet.data.batches import Batch, Whole, count_examples, take
 from limpet.data.nesting import tensors, to_device
-from limpet.data.predictions import Forward, Prediction, Predictor, check_prediction
+from limpet.data.predictions import MULTI_LABEL, Forward, Prediction, Predictor, check_prediction
 from limpet.support.modes import forked_rng
 from limpet.task.tracing import ForwardTrace, Sources
 from limpet.task.training_mode import (
@@ -46,8 +46,14 @@ class Runner:
     def run(self, batch: Batch, examples: int | None, *, widened: bool) -> Prediction:
         """The model's prediction, unchecked."""
         prediction = self._run(batch, examples, widened)
-        is_marked = self.trace.ends_in_softmax and prediction.distribution is None
-        return replace(prediction, are_probabilities=True) if is_marked else prediction
+        if self.trace.ends_in is None or prediction.distribution is not None:
+            return prediction
+        if self.trace.ends_in == "softmax":
+            return replace(prediction, are_probabilities=True)
+        targets = prediction.targets
+        if targets is not None and targets.numel() < prediction.outputs.numel():
+            return prediction  # they are classes, so training takes a softmax of these outputs
+        return replace(prediction, are_probabilities=True, problem_type=MULTI_LABEL)
 
     def _run(self, batch: Batch, examples: int | None, widened: bool) -> Prediction:
         def run_traced() -> Traced:

@@ -42,9 +42,9 @@ class ForwardTrace(TorchFunctionMode):
         self.dtypes: set[torch.dtype] = set()
         self.differentiates = False
         """The forward pass calls `torch.autograd.grad`."""
-        self.ends_in_softmax = False
-        """The outputs are probabilities, and not logits."""
-        self._last_softmax: Tensor | None = None
+        self.ends_in: str | None = None
+        """`"softmax"` or `"sigmoid"`, if the outputs are probabilities and not logits."""
+        self._last_probabilities: tuple[str, Tensor] | None = None
         parameters = dict(model.named_parameters())
         self._names = list(parameters)
         self._bits: dict[int, _Bits] = {id(buffer): (0, 0) for buffer in model.buffers()}
@@ -58,9 +58,10 @@ class ForwardTrace(TorchFunctionMode):
     def sources(self, outputs: Tensor) -> Sources:
         """Call it once, after the pass."""
         every, detached = self._joined([outputs])
-        if (last := self._last_softmax) is not None:
-            self.ends_in_softmax = outputs is last or outputs._base is last
-        self._bits, self._stored, self._last_softmax = {}, [], None
+        if self._last_probabilities is not None:
+            name, last = self._last_probabilities
+            self.ends_in = name if outputs is last or outputs._base is last else None
+        self._bits, self._stored, self._last_probabilities = {}, [], None
         self.routes |= bool(every & self._pooled)
 
         def named(bits: int) -> frozenset[str]:
@@ -76,8 +77,8 @@ class ForwardTrace(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in _ROUTING or (name in _MAY_ROUTE and _MAY_ROUTE[name](*args, **kwargs or {})):
             self.routes = True
-        if name == "softmax":
-            self._last_softmax = result
+        if name in ("softmax", "sigmoid"):
+            self._last_probabilities = name, result
         if name == "__setitem__":
             self._note(args[:1], args, written=True)
         elif isinstance(result, Tensor | tuple | list) and not isinstance(result, torch.Size):
