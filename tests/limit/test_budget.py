@@ -1,5 +1,6 @@
 import copy
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.nn import functional as F
 import limpet
 from limpet import errors
 from limpet.drift.statistics import Estimate
+from limpet.limit.controller import Controller
 from tests.drift.test_drift import divergences, through_a_file
 from tests.helpers import mlp, shake
 
@@ -158,3 +160,11 @@ def test_a_long_run_distils_less_and_keeps_the_limit():
     distilled = [run.budget._progress.distilled for run in (short, long)]
     assert distilled[1] < 0.7 * distilled[0]
     assert 0.5 * LIMIT < long.true_drift < 1.1 * LIMIT
+
+
+def test_a_multiplier_that_clipping_would_undo_gets_the_full_pace():
+    def pace(steps, integral):
+        return replace(Controller.for_run(steps, 1), ratio=1.0, integral=integral, age=20).pace()
+
+    assert pace(1000, 2.0) == 0.5 * pace(64, 2.0)
+    assert pace(1000, 7.0) == pace(64, 7.0)

@@ -29,7 +29,7 @@ SIZES = {
     "answers": (24, 0.5),
     "answer starts": (128, 3.0),
 }
-FEWEST_STEPS, MOST_STEPS = 60, 240
+FEWEST_STEPS, MOST_STEPS = 60, 960
 """Steps and tokens are rounded to these times a power of two, so that runs can share a cache."""
 FEWEST_TOKENS, MOST_TOKENS = 64, 4096
 
@@ -103,8 +103,8 @@ def own_kinds(
     """
     check_choice("reference", reference, ["start", "base"])
     # The later steps of a run distil on fewer texts.
-    steps = round(math.sqrt(FEWEST_STEPS * check_count("steps", steps or 1)))
-    steps = _rounded(steps * 0.7, FEWEST_STEPS, MOST_STEPS)
+    steps = _rounded(check_count("steps", steps or 1) / 2, FEWEST_STEPS, MOST_STEPS)
+    steps = round(math.sqrt(FEWEST_STEPS * steps))
     tokens = _rounded(check_count("tokens", tokens or 1) * 0.8, FEWEST_TOKENS, MOST_TOKENS)
     options = template_options(tools, chat_template_kwargs)
     if group is None and (sharding := Sharding.of(model)):

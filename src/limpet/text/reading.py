@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from limpet.errors import BadTypeError, BadValueError
+from limpet.support.tensors import raw_bytes
 from limpet.text.chats import is_chat
 
 MOST_ROWS_READ = 8192
@@ -77,7 +78,7 @@ def row_digest(value: Any) -> bytes:
     elif isinstance(value, list | tuple) and not (value and isinstance(value[0], Number)):
         parts = [row_digest(each) for each in value]
     elif isinstance(value, Tensor):
-        parts = [value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()]
+        parts = [bytes(raw_bytes(value))]
     elif hasattr(value, "tobytes"):  # an array or an image
         parts = [value.tobytes()]
     else:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from limpet.distributed.processes import Processes
+from limpet.support.tensors import raw_bytes
 from limpet.text import models
 from limpet.text.cache import FolderCache
 from limpet.text.provenance import is_untuned
@@ -50,7 +51,7 @@ class TextCache:
             return write()
         key = _digest([self._key, settings, options])
         if found := self._processes.gather(folder.get(key) if first else None)[0]:
-            held_out, trained = json.loads(found["texts"].numpy().tobytes())
+            held_out, trained = json.loads(bytes(raw_bytes(found["texts"])))
             return held_out, trained
         sides = write()
         if first:
