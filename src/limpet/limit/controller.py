@@ -63,7 +63,7 @@ class Controller:
         """The share of a kind's usual examples to distil on, each with that much more weight.
 
         It follows the drift. Once λ has found its scale, a small λ needs fewer too, for the noise
-        that it adds to the gradient is small. A very large one needs more than a long run's `share`:
+        that it adds to the gradient is small. A very large one needs more than `share`:
         clipping and Adam scale its gradient down, so that it acts only through more frequent steps.
         """
         weight = math.exp((self.integral or 0) + self._error) / SPAN if self.age > SEARCH else 1
