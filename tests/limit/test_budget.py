@@ -164,7 +164,7 @@ def test_a_long_run_distils_less_and_keeps_the_limit():
 
 def test_a_multiplier_that_clipping_would_undo_gets_the_full_pace():
     def pace(steps, integral):
-        return replace(Controller.for_run(steps, 1), ratio=1.0, integral=integral, age=20).pace()
+        return replace(Controller.for_run(steps, 1), ratio=1.5, integral=integral, age=20).pace()
 
     assert pace(1000, 2.0) == 0.5 * pace(64, 2.0)
     assert pace(1000, 7.0) == pace(64, 7.0)

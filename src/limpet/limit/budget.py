@@ -257,8 +257,9 @@ class Budget:
         if not self.multiplier:  # the drift has taken this long to stay small
             return min(math.ceil(self._progress.measured_at / 2), _MOST_STEPS_BETWEEN)
         if self.teacher is not None and self._measures_on_teacher:
-            return 1.5 * self._controller.response
-        return self._controller.response / 2 / min(max(self._controller.ratio, 1), 2)
+            return 1.5 * self._controller.response / self._controller.share
+        share = 1 if self.teacher is None else self._controller.share
+        return self._controller.response / 2 / share / min(max(self._controller.ratio, 1), 2)
 
     def _update(self, drift: float) -> None:
         progress, controller = self._progress, self._controller
