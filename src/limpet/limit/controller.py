@@ -63,11 +63,11 @@ class Controller:
         """The share of a kind's usual examples to distil on, each with that much more weight.
 
         It follows the drift. Once λ has found its scale, a small λ needs fewer too, for the noise
-        that it adds to the gradient is small. Clipping and Adam scale a very large λ's gradient
-        down, so a drift that is still over the target gets more frequent steps instead.
+        that it adds to the gradient is small. A large one gets more than a long run's `share`:
+        clipping and Adam scale its gradient down, so it acts only through more frequent steps.
         """
         weight = math.exp((self.integral or 0) + self._error) / SPAN if self.age > SEARCH else 1
-        share = min(max(self.share, weight / SPAN**3), 1) if self.ratio > 1 else self.share
+        share = min(max(self.share, weight / SPAN**2), 1)
         return share * max(self.ratio * min(weight, 1), 1 / SPAN)
 
     def update(self, drift: float, limit: float, steps: int, *, may_rise: bool = True) -> None:

@@ -104,7 +104,6 @@ def own_kinds(
     check_choice("reference", reference, ["start", "base"])
     # The later steps of a run distil on fewer texts.
     steps = _rounded(check_count("steps", steps or 1) / 2, FEWEST_STEPS, MOST_STEPS)
-    steps = round(math.sqrt(FEWEST_STEPS * steps))
     tokens = _rounded(check_count("tokens", tokens or 1) * 0.8, FEWEST_TOKENS, MOST_TOKENS)
     options = template_options(tools, chat_template_kwargs)
     if group is None and (sharding := Sharding.of(model)):
@@ -181,7 +180,10 @@ class _OwnTexts:
         """Long texts come in smaller numbers."""
         held_out, for_a_step = SIZES[name]
         share = 1 if name == "answer starts" else max(0.5, math.sqrt(FEWEST_TOKENS / self.tokens))
-        return math.ceil(share * held_out), math.ceil(share * for_a_step * self.steps)
+        # Documents vary the most, so their number grows fastest with the run.
+        steps = self.steps if name == "documents" else math.sqrt(FEWEST_STEPS * self.steps)
+        steps = min(steps, math.sqrt(FEWEST_STEPS * MOST_STEPS))
+        return math.ceil(share * held_out), math.ceil(share * for_a_step * steps)
 
     def _options(self, name: str) -> Mapping[str, Any]:
         return {} if name == "documents" else self.options
