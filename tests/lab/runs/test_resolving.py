@@ -25,9 +25,9 @@ def test_settings_survive_json_and_pickle(benchmark_name):
     [
         ("split-mnist", (5, None, 2000, (400, 400), 128, 0.9, False, "latest", "current")),
         ("split-cifar10", (5, None, 2000, (20, 40, 80, 160), 256, 0.9, False, "latest", "current")),
-        ("permuted-mnist", (50, 10, None, (100, 100), 64, 0.5, True, "each", "all")),
-        ("disjoint-mnist", (2, 10, None, (100, 100), 250, 0.5, True, "each", "current")),
-        ("single-head-mnist", (5, 10, None, (100, 100), 64, 0.5, True, "each", "current")),
+        ("permuted-mnist", (50, 10, None, (100, 100), 64, 0.9, False, "each", "all")),
+        ("disjoint-mnist", (2, 10, None, (100, 100), 250, 0.9, False, "each", "current")),
+        ("single-head-mnist", (5, 10, None, (100, 100), 64, 0.9, False, "each", "current")),
     ],
 )
 def test_defaults_are_the_published_protocol(tuned, name, protocol):

@@ -83,7 +83,8 @@ def test_an_unconverged_power_iteration_is_in_the_record():
 
 @pytest.mark.parametrize("name", ["split-mnist", "single-head-mnist", "permuted-mnist"])
 def test_joint_training_keeps_every_task(mnist_dir, name):
-    record = run(resolve(name, "joint", **SHORT), data_dir=mnist_dir)
+    # A few steps are too few for Adam's old state to fade.
+    record = run(resolve(name, "joint", restart_optimizer=True, **SHORT), data_dir=mnist_dir)
     assert min(record["accuracy"][-1]) > 80
     assert mnist_dir.name.split()[0] not in json.dumps(record, ensure_ascii=False)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from limpet.lab import OwnData, read_experiment, read_results, sweep
+from limpet.lab import OwnData, read_experiment, read_results, resolve, sweep
 from limpet.lab.sweeps.folder import SweepFolder
 from limpet.lab.sweeps.reading import read_for_folder
 from limpet.lab.sweeps.schedule import Schedule
@@ -79,3 +79,22 @@ def test_a_row_keeps_the_shipped_strength_that_it_began_with(scripted, tuned, tm
     sweep(read_experiment(experiment, seeds="0-1"), tmp_path)
     sweep(read_experiment(experiment, epochs=1), tmp_path)
     assert [(run.strength, run.seed) for run in scripted.runs] == [(7, 0), (7, 1), (9, 0)]
+
+
+def test_a_released_sweep_of_the_first_reading_resumes_under_it(scripted, tmp_path, monkeypatch):
+    monkeypatch.setattr("limpet.lab.sweeps.sweeping._check_context", lambda *_: None)
+    methods = ["none", "hf-momentum", "kronecker", "kronecker-tuned"]
+    experiment = {"benchmark": "disjoint-mnist", "methods": methods, "retrain": True}
+    first = {"restart_optimizer": True, "direction_decay": "none"}
+    rows = {name: first | {"momentum": 0.5} for name in methods} | {"kronecker-tuned": first}
+    sweep(experiment | {"method": rows}, tmp_path / "old")
+    as_of_a_release(tmp_path / "old")
+    runs = len(scripted.runs)
+    assert (sweep(experiment, tmp_path / "old").missing, len(scripted.runs)) == (0, runs)
+    settings = sweep(experiment, tmp_path / "new")["hf-momentum"].entry.settings
+    assert (settings.restart_optimizer, settings.momentum, settings.direction_decay) == (
+        False,
+        0.9,
+        0.5,
+    )
+    assert resolve("disjoint-mnist", "hf-momentum", optimizer="sgd").direction_decay is None

@@ -47,6 +47,8 @@ class Benchmark:
     backbone_rate: float | None = None
     """The learning rate where a pretrained backbone trains in full, if it differs."""
     ewc_anchors: Anchors = "latest"
+    direction_decay: float | None = None
+    """That setting of `hf-momentum`, where it trains with Adam."""
     fisher_strength: float = 100.0
     """A guess at a good strength for the exact Fisher, from which the other guesses follow."""
     revision: int = 0

@@ -4,8 +4,9 @@ from limpet.lab.benchmarks.base import Benchmark
 
 # van de Ven 2025, "On the Computation of the Fisher Information in Continual Learning".
 _SPLIT = {"tasks": 5, "steps": 2000, "restart_optimizer": False}
-# "Overcoming Catastrophic Forgetting via Hessian-free Curvature Estimates", 2019.
-_ONE_HEAD = {"epochs": 10, "hidden": (100, 100), "momentum": 0.5, "batch_size": 64}
+# "Overcoming Catastrophic Forgetting via Hessian-free Curvature Estimates", 2019. Its "momentum of
+# 0.5" is read as the decay of the direction's own average, beside a default Adam that goes on.
+_ONE_HEAD = {"epochs": 10, "hidden": (100, 100), "restart_optimizer": False, "batch_size": 64}
 
 
 def _incremental_cifar(classes: int, tasks: int) -> Benchmark:
@@ -70,6 +71,7 @@ BENCHMARKS = {
             "score_unseen": False,
         },
         ewc_anchors="each",
+        direction_decay=0.5,
         fisher_strength=3.0,
     ),
     "disjoint-mnist": Benchmark(
@@ -79,6 +81,7 @@ BENCHMARKS = {
         classes_per_task=5,
         protocol={**_ONE_HEAD, "tasks": 2, "batch_size": 250},
         ewc_anchors="each",
+        direction_decay=0.5,
         fisher_strength=100.0,
     ),
     "single-head-mnist": Benchmark(
@@ -88,6 +91,7 @@ BENCHMARKS = {
         classes_per_task=2,
         protocol={**_ONE_HEAD, "tasks": 5},
         ewc_anchors="each",
+        direction_decay=0.5,
         fisher_strength=100.0,
     ),
     "incremental-cifar10": _incremental_cifar(10, tasks=5),

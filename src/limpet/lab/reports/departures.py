@@ -17,7 +17,7 @@ _IN_THE_PAPERS: dict[str, dict[str, Any]] = {
 }
 # These change no final accuracy.
 _IMMATERIAL = {"curvature_batch_size", "interim_examples", "score_unseen"}
-_OPEN_READINGS = {"restart_optimizer", "direction_decay", "anchors"}
+_OPEN_READINGS = {"restart_optimizer", "momentum", "direction_decay", "anchors"}
 _REPORTED_SEPARATELY = {"seed", "strength", "other_strengths", "validation", "epochs", "steps"}
 
 
@@ -55,6 +55,8 @@ def _in_settings(ours: Settings, table: PublishedTable) -> list[str]:
     )
     if any(METHODS[name].is_ewc for name in ours.method.split("+") if name in METHODS):
         theirs = replace(theirs, anchors=benchmark.ewc_anchors)
+    if "hf-momentum" in ours.method.split("+"):
+        theirs = replace(theirs, direction_decay=benchmark.direction_decay)
     if ours.hidden in table.networks:
         theirs = replace(theirs, hidden=ours.hidden)
     found = []

@@ -93,6 +93,10 @@ def _layered(
     for part in spec.parts.values():
         anchors = {"anchors": benchmark.ewc_anchors} if part.is_ewc else {}
         settings = _overlay(settings, {**anchors, **part.defaults})
+    if "hf-momentum" in spec.parts and given.get("optimizer", settings.optimizer) == "adam":
+        settings = replace(
+            settings, direction_decay=settings.direction_decay or benchmark.direction_decay
+        )
     tuned = (
         {} if given.get("model") or given.get("backbone") else tuned_settings(vars(settings), given)
     )

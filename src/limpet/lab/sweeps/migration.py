@@ -22,6 +22,7 @@ from limpet.lab.user_code.code_digest import statements_used
 from limpet.lab.user_code.importing import import_module_of
 from limpet.lab.values import names_function
 
+_OF_THE_HESSIAN_FREE_PAPER = ("permuted-mnist", "disjoint-mnist", "single-head-mnist")
 _FORMER_LABELS = ({"trim_labels": False, "class_order": "text"}, {"trim_labels": False})
 
 
@@ -91,9 +92,11 @@ class Migration:
 
 
 def _former_defaults(settings: Settings) -> Iterator[dict[str, Any]]:
-    yield {}
-    if settings.is_linear:
-        yield {"train_classes": "current"}
+    restarted = {"restart_optimizer": True, "direction_decay": None}
+    for reading in ({}, restarted | {"momentum": 0.5}, restarted):
+        if not reading or settings.benchmark in _OF_THE_HESSIAN_FREE_PAPER:
+            yield reading
+            yield from [reading | {"train_classes": "current"}] if settings.is_linear else []
 
 
 def _module_digest(name: str) -> str | None:
