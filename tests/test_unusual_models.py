@@ -8,7 +8,8 @@ import limpet
 from tests import recipes, reference
 from tests.helpers import assert_same
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+# The second comes from Transformers under torch 2.9.
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Please use the new API")
 
 
 def test_sentence_embeddings():

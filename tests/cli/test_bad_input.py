@@ -62,6 +62,7 @@ def test_out_is_never_a_result_an_input_or_in_use(refused, adapter, data, tmp_pa
     assert "never overwritten" in refused("finetune", adapter, data, "--out", tuned, "--resume")
     assert "never changed" in refused("repair", tuned, data, "--out", tuned / "repaired")
     assert "is a file" in refused("compare", adapter, "--out", tuned / "README.md")
+    (tmp_path / "busy/.limpet-unfinished").mkdir(parents=True)
     with FileLock(tmp_path / "busy/.limpet-unfinished/lock"):
         assert "Another run" in refused("compare", adapter, "--out", tmp_path / "busy")
 

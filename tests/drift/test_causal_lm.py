@@ -179,7 +179,7 @@ def test_distillation_is_checkpointed_and_recomputed_without_dropout(reentrant):
         return len(sizes), gradient(model, loss)
 
     plain, expected = saved_and_gradient()
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     saved, actual = saved_and_gradient()
     assert saved < plain / 3
     torch.testing.assert_close(actual, expected)

@@ -24,7 +24,8 @@ def autocast_forward(model: nn.Module, dtype: torch.dtype | None) -> Iterator[No
             return forward(*args, **kwargs)
         is_inside = True
         try:
-            with torch.autocast(device, dtype):
+            # Inside a caller's own autocast, cached casts would outlive a change of the weights.
+            with torch.autocast(device, dtype, cache_enabled=False):
                 return forward(*args, **kwargs)
         finally:
             is_inside = False
