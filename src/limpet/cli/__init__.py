@@ -3,9 +3,11 @@
 import sys
 import warnings
 from io import TextIOWrapper
+from typing import Annotated
 
 import typer
 
+from limpet import __version__
 from limpet.cli import catalogue, compare, demo, finetune, merge, repair, report, run, sweep
 from limpet.errors import LimpetError
 from limpet.lab import terminal
@@ -16,6 +18,22 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"limpet {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
 
 _MODELS = "Language models"
 app.command("finetune", rich_help_panel=_MODELS)(finetune.finetune)
