@@ -18,8 +18,8 @@ import limpet.extend
 import limpet.lab
 from tests.cli.conftest import command  # noqa: F401
 from tests.helpers import batches, data, mlp, shake, value
+from tests.pages import ROOT, run_page
 
-ROOT = Path(__file__).parent.parent
 TUTORIAL = ROOT / "docs/tutorial-fine-tuning.md"
 PUBLIC = {name: module for module in (limpet.extend, limpet) for name in module.__all__}
 # Every other page's `python` blocks run here, in order, as one script. `py` blocks never run.
@@ -34,16 +34,6 @@ PAGES = [
     for page in sorted(ROOT.glob("docs/*.md"))
     if "```python" in page.read_text("utf-8") and page.stem not in RUN_OTHERWISE
 ]
-
-
-def run_page(page, names, which=slice(None)):
-    blocks = re.findall(
-        r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL
-    )
-    assert blocks
-    for block in blocks[which]:
-        exec(compile(block, page, "exec"), names)
-    return names
 
 
 @pytest.fixture

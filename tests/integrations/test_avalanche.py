@@ -9,7 +9,7 @@ from torch import nn
 import limpet
 from tests.helpers import ESTIMATORS, assert_same, data, mlp
 from tests.integrations.by_hand import optimizer_of, weights
-from tests.test_docs import run_page
+from tests.pages import run_page
 
 pytest.importorskip("avalanche")
 

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import limpet
-from tests.test_docs import ROOT
+from tests.pages import ROOT
 
 
 def test_new_classes_on_a_frozen_backbone_give_joint_least_squares():

@@ -1,7 +1,7 @@
 """Programs that follow the second release's docs still run. Today's pages hold the rest."""
 
+from tests.pages import run_page
 from tests.released.second.penalties import FILES
-from tests.test_docs import run_page
 
 
 def test_the_page_on_trainers(tmp_path, monkeypatch):
