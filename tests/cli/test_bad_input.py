@@ -65,6 +65,7 @@ def test_out_is_never_a_result_an_input_or_in_use(refused, adapter, data, tmp_pa
     (tmp_path / "busy/.limpet-unfinished").mkdir(parents=True)
     with FileLock(tmp_path / "busy/.limpet-unfinished/lock"):
         assert "Another run" in refused("compare", adapter, "--out", tmp_path / "busy")
+    assert "unfinished run" in refused("compare", tmp_path / "busy")
 
 
 def test_a_pickle_is_never_read(refused, base, adapter, tmp_path, monkeypatch):

@@ -16,6 +16,7 @@ from transformers.utils.hub import cached_file
 
 from limpet import Keep
 from limpet.cli.job import log, require
+from limpet.cli.output import Output
 from limpet.comparison.architectures import require_comparable
 from limpet.errors import (
     BadValueError,
@@ -224,6 +225,11 @@ def kinds_of_base(
 
 def _resolved(name: str, remedy: str = "Give a folder, or a name on the Hub.") -> str:
     path = Path(name).expanduser()
+    if (work := Output(path).work).exists() and not list(path.glob("*config.json")):
+        raise MissingFileError(
+            f"{name} holds an unfinished run, in {work.name}. Let it end, or repeat its command, "
+            "with --resume for finetune."
+        )
     if path.is_dir():
         return str(path.resolve())
     if path.exists() or path.is_absolute() or name.startswith(".") or name.count("/") > 1:

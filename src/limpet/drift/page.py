@@ -33,7 +33,7 @@ def render(report: "Report", *, examples: bool) -> str:
         ticks="".join(f'<i style="left:{_place(x)}">{x:g}</i>' for x in (0.01, 0.1, 1, 10)),
         band=f"{_place(_QUANTISED[0])}",
         band_end=f"{_place(_QUANTISED[1])}",
-        scale=escape(wording.SCALE),
+        scale=escape(wording.legend(report)),
         sections="".join(sections) or "<p class=note>This page quotes no examples.</p>",
     )
 

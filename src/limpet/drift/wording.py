@@ -7,11 +7,17 @@ if TYPE_CHECKING:
     from limpet.drift.report import KindReport, Report
 
 SCALE = (
-    "Drift is the mean KL divergence from the reference model, in nats a prediction. For scale, "
-    "llama.cpp's README has 4-bit quantisation of Llama-3-8B at 0.03 to 0.07."
+    "Drift is the mean KL divergence from the reference model, in nats a prediction, which for a "
+    "language model is a token. For scale, llama.cpp's README has 4-bit quantisation of "
+    "Llama-3-8B at 0.03 to 0.07."
 )
 SIZES = {0.01: "barely changed", 0.07: "changed a little", 0.3: "clearly changed"}
 _ENDS_LESS = 0.9
+_OWN_KINDS = {
+    "documents": "plain text",
+    "answers": "replies in a chat",
+    "answer starts": "the first token of a reply",
+}
 
 
 def number(value: float) -> str:
@@ -47,6 +53,13 @@ def remarks(report: "Report") -> list[str]:
     return found + report.notes
 
 
+def legend(report: "Report") -> str:
+    meanings = [
+        f'"{name}" is {words}' for name, words in _OWN_KINDS.items() if name in report.kinds
+    ]
+    return f"The kind {'; '.join(meanings)}. {SCALE}" if meanings else SCALE
+
+
 def cells(kind: "KindReport") -> dict[str, str | None]:
     """A row of the table, by column."""
     limit = None if kind.limit is None else "over " * (not kind.within_limit) + f"{kind.limit:g}"
@@ -76,7 +89,7 @@ def table(report: "Report") -> str:
         for name, *others in content
     ]
     first, *rest = (
-        textwrap.fill(_printable(t), 96) for t in (report.verdict, *remarks(report), SCALE)
+        textwrap.fill(_printable(t), 96) for t in (report.verdict, *remarks(report), legend(report))
     )
     return "\n\n".join([first, "\n".join(lines), *rest])
 

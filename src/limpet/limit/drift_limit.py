@@ -31,6 +31,7 @@ from limpet.weights.parameters import require_module
 from limpet.weights.statistics import freeze_statistics
 
 _LOG = logging.getLogger("limpet")
+_RECORDING = "Recording the reference model's predictions for %r"
 _KEEP_OPTIONS = ("likelihood", "forward", "whole_batches")
 _SMALL_MOVE = 0.1
 _FIRST_FOR_EXAMPLES = 3.0  # which mostly lie nearer the new task than a model's own text does
@@ -275,7 +276,7 @@ class DriftLimit:
             raise BadValueError(f"The limit has a kind {name!r} already. Choose another name.")
         keep = replace(keep, **{key: options[key] for key in _KEEP_OPTIONS if key in options})
         processes = self._processes
-        _LOG.info("Recording the reference model's predictions for %r", name)
+        _LOG.info(_RECORDING, name)
         with processes.all_or_none(), self._mixed_precision():
             split = sampling.shared_split(self.model, name, keep, processes)
             keep = replace(keep, examples=None, held_out=None, digest=split.digest)
@@ -326,6 +327,7 @@ class DriftLimit:
         if given and given.keep == keep and given.anchor and given.anchor.equals(anchor):
             drifts = given.budget.drift, given.budget.teacher
         else:
+            _LOG.info(_RECORDING, name)
             with nullcontext() if anchor.is_present() else anchor.restored():
                 distils = self.penalty is None
                 drifts = recorded(self.model, keep, split, self._group, distils=distils)

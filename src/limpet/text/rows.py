@@ -27,7 +27,7 @@ def column_name(header: str) -> str:
 def require_known(headers: list[str]) -> None:
     if _MAIN.isdisjoint(map(column_name, headers)):
         found = ", ".join(repr(header[:30]) for header in headers[:8])
-        raise BadValueError(f"Expected the columns {_EXPECTED}, but found {found}.")
+        raise BadValueError(f"Expected the columns {_EXPECTED}, but found {found}. Rename them.")
 
 
 def standard_row(columns: Iterable[tuple[str, Any]]) -> dict[str, Any] | None:

@@ -142,5 +142,21 @@ class Method:
         return self.summary if self.penalty is None else self.penalty.estimator.describe()
 
     def state_bytes(self) -> int:
-        """The bytes that it keeps from earlier tasks. The lab adds those of `penalty`."""
-        return 0
+        """The bytes that it keeps from earlier tasks. The lab adds those of `penalty`.
+
+        By default, those of the tensors, arrays and modules in its attributes, but for `model`'s.
+        """
+        from torch import Tensor, nn
+
+        from limpet.data.nesting import leaves
+
+        def arrays(value: Any) -> Iterable[Any]:
+            if isinstance(value, nn.Module):
+                return value.state_dict().values()
+            return [value] if hasattr(value, "nbytes") else []
+
+        def address(array: Any) -> int:
+            return array.data_ptr() if isinstance(array, Tensor) else id(array)
+
+        held = {address(a): a.nbytes for leaf in leaves(vars(self)) for a in arrays(leaf)}
+        return sum(held[key] for key in held.keys() - set(map(address, arrays(self.model))))

@@ -57,7 +57,7 @@ def _cell(text: str | int) -> str:
     if isinstance(text, int) or not re.fullmatch(r"[-+0-9e.±,\[\] ]+", text):
         return _escaped(str(text))
     text = re.sub(r"e([-+]\d+)", lambda power: rf" \times 10^{{{int(power[1])}}}", text)
-    return "${}$".format(text.removeprefix(r"1 \times ").replace("±", r"\pm"))
+    return "${}$".format(text.removeprefix(r"1 \times ").replace("±", r"\pm").replace(" [", r"\;["))
 
 
 def _escaped(text: str) -> str:

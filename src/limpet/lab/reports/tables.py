@@ -43,7 +43,7 @@ def measures_table(results: Results) -> Rows:
         "Avg. incremental, %": lambda method: _text(method.final.estimate("mean_accuracy")),
         "Forgetting": lambda method: _text(method.final.estimate("peak_forgetting")),
         "Memory": _memory,
-        "Difference from first row": lambda x: (
+        "Final accuracy over first row": lambda x: (
             "–" if x is first else _gap(x.final.minus(first.final))
         ),
     }
