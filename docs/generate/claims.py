@@ -144,19 +144,19 @@ def _nears_kronecker(rows: Rows, benchmark: str) -> tuple[str, str]:
 
 _FISHER = {"Split MNIST": ["split-mnist-curve"], "Split CIFAR-10": ["split-cifar10-full"]}
 _HESSIAN_FREE = {
+    "Permuted": ["permuted-second"],
+    "Disjoint": ["disjoint-second"],
+    "Single-head": ["single-head-second"],
     "Permuted, first reading": ["permuted-mnist", "permuted-kronecker"],
-    "Permuted, second": ["permuted-second"],
     "Disjoint, first reading": ["disjoint-mnist"],
-    "Disjoint, second": ["disjoint-second"],
     "Single-head, first reading": ["single-head-mnist"],
-    "Single-head, second": ["single-head-second"],
 }
 _CLAIMS: dict[str, tuple[Callable[..., tuple[str, str]], dict[str, list[str]]]] = {
     "At one strength, the exact Fisher beats the shortcuts": (_leads_at_one_strength, _FISHER),
     "It also does at each form's published best strength": (_leads_at_the_best, _FISHER),
     "The best strength moves by orders of magnitude between the forms": (
         _strength_moves,
-        _FISHER | {"Split MNIST": ["split-mnist"]},
+        _FISHER,
     ),
     "Exact on 500 examples beats the other shortcuts": (_few_exact_win, _FISHER),
     "Hessian-free beats EWC": (_beats_ewc, _HESSIAN_FREE),
