@@ -10,6 +10,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 from limpet.gradients.rules.convolution import Convolution
 
@@ -50,6 +51,4 @@ def squared_gradients(site: Convolution, inputs: Tensor, deltas: list[Tensor]) -
 def _product(left: Tensor, right: Tensor) -> Tensor:
     """Σ left rightᵀ over two axes, as a 1×1 convolution's gradient, which oneDNN computes."""
     left, right = (each[:, :, None].permute(0, 3, 1, 2) for each in (left, right))
-    return torch.nn.grad.conv2d_weight(right, (left.shape[1], right.shape[1], 1, 1), left).flatten(
-        1
-    )
+    return conv2d_weight(right, (left.shape[1], right.shape[1], 1, 1), left).flatten(1)

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 import torch
 from torch import Tensor
+from torch.amp.autocast_mode import is_autocast_available
 
 
 def wide_dtype(tensor: Tensor) -> torch.dtype:
@@ -23,6 +24,6 @@ def agreement_tolerance(dtype: torch.dtype) -> float:
 def autocast_off(device_types: Iterable[str]) -> ExitStack:
     stack = ExitStack()
     for kind in device_types:
-        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        if is_autocast_available(kind) and torch.is_autocast_enabled(kind):
             stack.enter_context(torch.autocast(kind, enabled=False))
     return stack
