@@ -3,6 +3,7 @@
 # Annotations stay unevaluated, so that listing the methods does not import torch.
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -148,15 +149,15 @@ class Method:
         """
         from torch import Tensor, nn
 
-        from limpet.data.nesting import leaves
-
         def arrays(value: Any) -> Iterable[Any]:
-            if isinstance(value, nn.Module):
-                return value.state_dict().values()
+            value = value.state_dict() if isinstance(value, nn.Module) else value
+            value = list(value.values()) if isinstance(value, Mapping) else value
+            if isinstance(value, list | tuple | deque):
+                return [array for each in value for array in arrays(each)]
             return [value] if hasattr(value, "nbytes") else []
 
         def address(array: Any) -> int:
             return array.data_ptr() if isinstance(array, Tensor) else id(array)
 
-        held = {address(a): a.nbytes for leaf in leaves(vars(self)) for a in arrays(leaf)}
+        held = {address(a): a.nbytes for a in arrays(vars(self))}
         return sum(held[key] for key in held.keys() - set(map(address, arrays(self.model))))
